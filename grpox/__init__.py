@@ -1,0 +1,27 @@
+"""Group-relative reinforcement learning for language models, in JAX."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `import grpox` loads neither JAX nor Transformers.
+_PUBLIC = {
+    "grpox.api": ("train", "check", "evaluate", "export"),
+    "grpox.core.batch": ("Batch",),
+    "grpox.core.errors": ("UserError",),
+    "grpox.core.method": ("Method",),
+    "grpox.core.parts": (
+        *("Stage", "Need", "Context", "Tokens", "Collector", "Transform", "Schedule"),
+        *("Ratio", "Surrogate", "Modifier", "TokenMask", "Term", "Averaging"),
+    ),
+    "grpox.rewards.spec": ("Reward",),
+}
+_MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'grpox' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

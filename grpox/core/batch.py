@@ -1,0 +1,124 @@
+"""The batch that flows from the sampler to the update."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any  # NumPy on the host, JAX inside a compiled function.
+Role = Literal["correctness", "quality", "auxiliary", "logged"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Groups of completions: P prompts, G rows per prompt, T steps, K reward functions.
+
+    T is always the configured cap on new tokens, so shapes do not change from step to step.
+
+    Attributes:
+        prompt_index: [P] each prompt's place in its prompt set, which stores it once.
+        tokens: [P, G, T] sampled ids; anything beyond a row's length.
+        lengths: [P, G] tokens that the model attends to, the stop token included.
+        loss_mask: [P, G, T] tokens that are trained on.
+        sampler_logps: [P, G, T] log-probs that the sampler gave its tokens.
+        entropies: [P, G, T] entropy of the sampler's distribution at each step.
+        finished: [P, G] ended by itself and was not cut off.
+        valid: [P, G] a real row and not padding.
+        scores: [P, G, K] each reward function's output; NaN where it abstained.
+        rewards: [P, G] their weighted sum, then shaped by transforms; NaN if unscored.
+        correct: [P, G] 1 or 0, never shaped; NaN if unknown.
+        reward_weights: [K] weights of the sum; 0 for a reward that is only logged.
+        reward_roles: K roles.
+        pass_rate: [] share of correct answers among all first attempts of this step, before
+            any filtering or resampling; NaN if unknown.
+        advantages: [P, G] or [P, G, T], once a transform has estimated them.
+        old_logps: [P, G, T] from the training pass at the sampling weights, if a part needs them.
+        ref_logps: [P, G, T] from the reference policy, if a part needs them.
+        extras: a method's own arrays, each with P as its first axis.
+    """
+
+    prompt_index: Array
+    tokens: Array
+    lengths: Array
+    loss_mask: Array
+    sampler_logps: Array
+    entropies: Array
+    finished: Array
+    valid: Array
+    scores: Array
+    rewards: Array
+    correct: Array
+    reward_weights: Array
+    reward_roles: tuple[Role, ...] = dataclasses.field(metadata={"static": True})
+    pass_rate: Array
+    advantages: Array = None
+    old_logps: Array = None
+    ref_logps: Array = None
+    extras: dict[str, Array] = dataclasses.field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def scored(self) -> Array:
+        """[P, G] real rows that have a reward. Only they enter a group's statistics."""
+        return self.valid & ~jnp.isnan(self.rewards)
+
+    @property
+    def token_advantages(self) -> Array:
+        """[P, G, T] the advantages, repeated over steps if there is one per row."""
+        per_row = self.advantages.ndim == 2
+        advantages = self.advantages[..., None] if per_row else self.advantages
+        return jnp.broadcast_to(advantages, self.tokens.shape)
+
+    def take(self, groups: Array) -> Self:
+        """The groups at these indices, or under this [P] mask. For host code."""
+        return self.replace(**jax.tree.map(lambda x: np.asarray(x)[groups], self._by_group()))
+
+    @classmethod
+    def concatenate(cls, batches: Sequence[Self]) -> Self:
+        """The groups of several batches in order. For host code."""
+        fields = [batch._by_group() for batch in batches]
+        return batches[0].replace(**jax.tree.map(lambda *xs: np.concatenate(xs), *fields))
+
+    def _by_group(self) -> dict[str, Any]:
+        shared = ("reward_weights", "reward_roles", "pass_rate")
+        return {name: value for name, value in vars(self).items() if name not in shared}
+
+    @classmethod
+    def from_rewards(
+        cls, rewards: Any, *, correct: Any = None, lengths: Any = 1, max_tokens: int | None = None
+    ) -> Self:
+        """A batch with these [P, G] rewards and no text, for trying out a transform.
+
+        Correctness defaults to the rewards themselves if all of them are 0 or 1.
+        """
+        rewards = np.atleast_2d(np.asarray(rewards, np.float32))
+        if correct is None:
+            binary = np.isin(rewards[~np.isnan(rewards)], (0, 1)).all()
+            correct = rewards if binary else np.nan
+        correct = np.broadcast_to(np.asarray(correct, np.float32), rewards.shape)
+        lengths = np.broadcast_to(np.asarray(lengths, np.int32), rewards.shape)
+        mask = np.arange(max_tokens or lengths.max()) < lengths[..., None]
+        known = correct[~np.isnan(correct)]
+        return cls(
+            prompt_index=np.arange(len(rewards), dtype=np.int32),
+            tokens=np.zeros(mask.shape, np.int32),
+            lengths=lengths,
+            loss_mask=mask,
+            sampler_logps=np.zeros(mask.shape, np.float32),
+            entropies=np.zeros(mask.shape, np.float32),
+            finished=np.ones(rewards.shape, bool),
+            valid=np.ones(rewards.shape, bool),
+            scores=rewards[..., None],
+            rewards=rewards,
+            correct=correct,
+            reward_weights=np.ones(1, np.float32),
+            reward_roles=("correctness" if known.size else "quality",),
+            pass_rate=np.float32(known.mean() if known.size else np.nan),
+        )

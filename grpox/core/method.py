@@ -1,0 +1,104 @@
+"""A method is a value: a named set of parts."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+import jax
+
+from grpox.core.batch import Batch
+from grpox.core.errors import unknown
+from grpox.core.objective import Objective
+from grpox.core.parts import (
+    Averaging,
+    Context,
+    Modifier,
+    Need,
+    Part,
+    Ratio,
+    Surrogate,
+    Term,
+    TokenMask,
+    Transform,
+)
+from grpox.core.settings import convert
+
+P = TypeVar("P", bound=Part)
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A named set of parts.
+
+    Attributes:
+        name: what `--method` calls it.
+        parts: in any order; they run by stage, then order, then name.
+        rewards: built-in rewards that it adds to the user's.
+    """
+
+    name: str
+    parts: tuple[Part, ...]
+    rewards: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        ordered = sorted(self.parts, key=lambda part: (part.stage, part.order, part.name))
+        object.__setattr__(self, "parts", tuple(ordered))
+
+    def active(self, kind: type[P]) -> tuple[P, ...]:
+        """The parts of one kind that are switched on, in running order."""
+        return tuple(part for part in self.parts if isinstance(part, kind) and part.active())
+
+    def needs(self, kind: type[Part] = Part) -> set[Need]:
+        """What the parts of one kind need; by default, all parts."""
+        return {need for part in self.active(kind) for need in part.needs()}
+
+    @property
+    def objective(self) -> Objective:
+        """The loss. The method must be whole, with one part in each exclusive stage."""
+        (ratio,), (surrogate,) = self.active(Ratio), self.active(Surrogate)
+        (averaging,) = self.active(Averaging)
+        others = self.active(Modifier), self.active(TokenMask), self.active(Term)
+        return Objective(ratio, surrogate, averaging, *others)
+
+    def init(self) -> dict[str, Any]:
+        """The first state of each transform, by name."""
+        return {part.name: part.init() for part in self.active(Transform)}
+
+    def transform(
+        self, batch: Batch, state: dict[str, Any], context: Context
+    ) -> tuple[Batch, dict[str, Any], dict[str, Any]]:
+        """Runs the transforms, compiled: the batch with advantages, the next state, metrics."""
+        return _transform(self.active(Transform), batch, state, context)
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """Every setting of every part, as `{PART: {SETTING: value}}`."""
+        return {part.name: dict(vars(part)) for part in self.parts}
+
+    def configure(self, settings: Mapping[str, Mapping[str, Any]]) -> Self:
+        """A copy with some settings changed, after every part has checked the result."""
+        parts = {part.name: part for part in self.parts}
+        for name, changes in settings.items():
+            if name not in parts:
+                raise unknown(f"part of {self.name}:", name, parts)
+            types = {field.name: field.type for field in dataclasses.fields(parts[name])}
+            for key, value in changes.items():
+                if key not in types:
+                    raise unknown(f"setting of method.{name}:", key, types)
+                value = convert(value, types[key], f"method.{name}.{key}")
+                parts[name] = dataclasses.replace(parts[name], **{key: value})
+        method = dataclasses.replace(self, parts=tuple(parts.values()))
+        for part in method.parts:
+            part.check(tuple(other for other in method.active(Part) if other is not part))
+        return method
+
+
+@jax.jit
+def _transform(
+    transforms: tuple[Transform, ...], batch: Batch, state: dict[str, Any], context: Context
+) -> tuple[Batch, dict[str, Any], dict[str, Any]]:
+    state, metrics = dict(state), {}
+    for index, part in enumerate(transforms):
+        own = dataclasses.replace(context, key=jax.random.fold_in(context.key, index))
+        batch, state[part.name], found = part.update(batch, state[part.name], own)
+        metrics.update(found)
+    return batch, state, metrics

@@ -1,0 +1,247 @@
+"""The kinds of part that a method is made of.
+
+A part is a small frozen dataclass. Its fields are its settings, which users reach as
+`method.<name>.<field>`. Fields annotated `float` are pytree leaves: compiled code sees them as
+traced values, and changing one compiles nothing again. All other fields are static.
+"""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Protocol, dataclass_transform
+
+import jax
+import numpy as np
+
+from grpox.core.batch import Array, Batch
+
+Metrics = Mapping[str, Array]
+
+
+class Stage(enum.IntEnum):
+    """Where a part acts. Parts run in this order."""
+
+    COLLECT = enum.auto()
+    SHAPE = enum.auto()
+    ADVANTAGE = enum.auto()
+    REWEIGHT = enum.auto()
+    SCHEDULE = enum.auto()
+    RATIO = enum.auto()
+    SURROGATE = enum.auto()
+    MODIFIER = enum.auto()
+    TOKEN_MASK = enum.auto()
+    TERM = enum.auto()
+    AVERAGING = enum.auto()
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether a method has exactly one part here."""
+        return self in (Stage.ADVANTAGE, Stage.RATIO, Stage.SURROGATE, Stage.AVERAGING)
+
+
+class Need(enum.Enum):
+    """What a part needs beyond rewards. What no part needs is never loaded or computed."""
+
+    GROUP = "a group of at least 2 completions"
+    CORRECTNESS = "to know which answers are correct"
+    LENGTHS = "the completions' lengths"
+    OLD_LOGPS = "log-probs under the sampling policy"
+    REFERENCE = "a reference policy"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """Where the run stands.
+
+    Attributes:
+        step: counted from 1.
+        progress: 0 at the first step and 1 at the end of the schedule's horizon.
+        key: a random key for this step.
+    """
+
+    step: Array
+    progress: Array
+    key: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """What the objective sees of some whole rows. Every array is [..., T], and 0 off the mask.
+
+    `logps` alone carries a gradient. `ref_logps` is None unless a part needs the reference.
+    """
+
+    logps: Array
+    old_logps: Array
+    sampler_logps: Array
+    advantages: Array
+    mask: Array
+    ref_logps: Array = None
+
+
+@dataclass_transform(frozen_default=True)
+class Part:
+    """A piece of a method. Subclasses become frozen dataclasses and pytrees.
+
+    Attributes:
+        name: PART in `method.PART.SETTING`; by default the class's name in snake case.
+        stage: where it acts.
+        order: within a stage, lower runs first; equal orders run by name.
+    """
+
+    name: ClassVar[str]
+    stage: ClassVar[Stage]
+    order: ClassVar[int] = 0
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        dataclasses.dataclass(frozen=True)(cls)
+        numeric = (float, "float", float | None, "float | None")
+        fields = dataclasses.fields(cls)
+        leaves = [field.name for field in fields if field.type in numeric]
+        static = [field.name for field in fields if field.type not in numeric]
+        jax.tree_util.register_dataclass(cls, leaves, static)
+
+    def needs(self) -> set[Need]:
+        """What this part needs under its settings. Called on the host, with plain numbers."""
+        return set()
+
+    def active(self) -> bool:
+        """False if the settings switch the part off; it then neither runs nor needs anything."""
+        return True
+
+    def check(self, others: tuple["Part", ...]) -> None:
+        """Raises `UserError` for a bad setting, or for a property of another part it cannot bear."""
+
+    def informative(self, batch: Batch) -> Array:
+        """[P] groups from which this part gets a signal even if all are right, or all wrong."""
+        return np.zeros(len(batch.valid), bool)
+
+
+class Rollouts(Protocol):
+    """What a collector can ask of the policy and the rewards during one step."""
+
+    def resample(self, batch: Batch) -> Batch:
+        """New completions, scored, for the prompts of `batch`."""
+
+    def informative(self, batch: Batch) -> Array:
+        """[P] groups for which any part of the method says `informative`."""
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a metric to this step."""
+
+    def warn(self, message: str) -> None:
+        """Tells the user; a message is shown once per run."""
+
+
+class Collector(Part):
+    """Host code that decides what to sample. Collectors wrap each other, lowest order innermost."""
+
+    stage = Stage.COLLECT
+
+    def collect(self, count: int, inner: Callable[[int], Batch], rollouts: Rollouts) -> Batch:
+        """A batch for `count` prompts. `inner(n)` returns n groups for prompts not yet drawn.
+
+        The number of groups returned may depend on `count` and the settings alone. Pad with
+        groups whose `valid` and `loss_mask` are False.
+        """
+        raise NotImplementedError
+
+
+class Transform(Part):
+    """A pure step from batch to batch, at stage SHAPE, ADVANTAGE (the default) or REWEIGHT."""
+
+    stage = Stage.ADVANTAGE
+
+    def init(self) -> Any:
+        """The first state: any pytree of arrays. It is checkpointed."""
+        return ()
+
+    def update(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any, Metrics]:
+        """The changed batch, the next state and scalar metrics. Runs under jit, once a step."""
+        raise NotImplementedError
+
+
+class Schedule(Part):
+    """Host code that decides which rows each update uses."""
+
+    stage = Stage.SCHEDULE
+
+    def plan(
+        self, updates: list[np.ndarray], batch: Batch, rng: np.random.Generator
+    ) -> tuple[list[np.ndarray], Metrics]:
+        """Rewrites a list of [P, G] row masks, one per update. The first is `[batch.valid]`."""
+        raise NotImplementedError
+
+    def off_policy(self) -> bool:
+        """Whether it can plan a second update on a batch. Without one, no clip ever acts."""
+        return False
+
+
+class Ratio(Part):
+    """The importance ratio."""
+
+    stage = Stage.RATIO
+
+    def log_ratio(self, tokens: Tokens) -> Array:
+        """[..., T] its logarithm at each token."""
+        raise NotImplementedError
+
+
+class Surrogate(Part):
+    """The policy loss. It must vanish where the advantage is 0: such rows are skipped."""
+
+    stage = Stage.SURROGATE
+
+    def loss(self, log_ratio: Array, tokens: Tokens) -> tuple[Array, Metrics]:
+        """[..., T] losses, and [..., T] metrics that are logged as means over trained tokens."""
+        raise NotImplementedError
+
+
+class Modifier(Part):
+    """Changes the policy loss token by token, after the surrogate. Zero must stay zero."""
+
+    stage = Stage.MODIFIER
+
+    def modify(self, loss: Array, tokens: Tokens) -> tuple[Array, Metrics]:
+        """[..., T] new losses, and [..., T] metrics."""
+        raise NotImplementedError
+
+
+class TokenMask(Part):
+    """Keeps the policy loss on some tokens only. Denominators and other terms stay as they are."""
+
+    stage = Stage.TOKEN_MASK
+
+    def keep(self, batch: Batch, mask: Array) -> Array:
+        """[P, G, T] tokens to keep, given the [P, G, T] tokens of one whole update."""
+        raise NotImplementedError
+
+
+class Term(Part):
+    """A further loss, averaged like the policy loss. With one, no row is skipped."""
+
+    stage = Stage.TERM
+
+    def loss(self, tokens: Tokens, context: Context) -> tuple[Array, Metrics]:
+        """[..., T] losses, and [..., T] metrics."""
+        raise NotImplementedError
+
+
+class Averaging(Part):
+    """How token losses become one number."""
+
+    stage = Stage.AVERAGING
+
+    def weights(self, mask: Array, rows: Array) -> Array:
+        """[P, G, T] weights such that loss = sum(weights * token losses).
+
+        `mask` [P, G, T] and `rows` [P, G] cover one whole update, so splitting it over
+        microbatches and devices cannot change the gradient.
+        """
+        raise NotImplementedError

@@ -1,0 +1,60 @@
+"""Converts a setting, typed on a command line or written in Python, to its declared type."""
+
+import ast
+import contextlib
+import json
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from grpox.core.errors import UserError
+
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_BY_NAME = {"bool": bool, "int": int, "float": float, "str": str, "float | None": float | None}
+
+
+def parse(text: str) -> Any:
+    """Text as the JSON or Python literal that it spells, or as itself."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+            return read(text)
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
+def convert(value: Any, kind: Any, key: str) -> Any:
+    """`value` as a `kind`: bool, int, float, str, a Literal, a tuple or dict, or one of these | None.
+
+    Raises:
+        UserError: naming `key` and what it takes.
+    """
+    kind = _BY_NAME.get(kind, kind)
+    origin, options = typing.get_origin(kind) or kind, typing.get_args(kind)
+    parsed = parse(value) if isinstance(value, str) else value
+    if origin in (types.UnionType, typing.Union):
+        if type(None) in options and (value is None or (parsed is None and options[0] is not str)):
+            return None
+        return convert(value, options[0], key)
+    if origin is typing.Literal:
+        if value in options or parsed in options:
+            return value if value in options else parsed
+        raise UserError(f"{key} is {value!r}, but must be one of: {', '.join(map(str, options))}.")
+    if origin is tuple:
+        items = parsed if isinstance(parsed, list | tuple) else [value]
+        return tuple(convert(item, options[0] if options else Any, key) for item in items)
+    if origin is dict:
+        if not isinstance(parsed, Mapping):
+            raise UserError(f"{key} is {value!r}, but must be a dictionary.")
+        return dict(parsed)
+    if kind not in _WORDS:
+        return value
+    if kind is str and isinstance(value, str):
+        return value
+    if kind is bool and parsed in (True, False):
+        return bool(parsed)
+    number = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool)
+    if number and math.isfinite(parsed) and (kind is float or (kind is int and parsed % 1 == 0)):
+        return kind(parsed)
+    raise UserError(f"{key} is {value!r}, but must be {_WORDS[kind]}.")

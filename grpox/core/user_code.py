@@ -1,0 +1,55 @@
+"""Loads objects from a user's Python file, named as FILE.py:NAME."""
+
+import hashlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from grpox.core.errors import UserError, require, unknown
+
+
+def names_file(spec: str) -> bool:
+    """Whether `spec` points into a Python file and is not a built-in's name."""
+    return spec.endswith(".py") or ".py:" in spec
+
+
+def describe_failure(error: BaseException) -> str:
+    """An exception from a user's code in one line, with the place that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
+
+
+def load_module(file: str) -> ModuleType:
+    """Runs a Python file once. As with a script, it can import the files beside it."""
+    path = Path(file).expanduser().resolve()
+    require(path.is_file(), f"No such file: {file}. Give a path from the current folder.")
+    name = "grpox_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UserError(f"{file} is not a Python file: its name must end in .py.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        # Compiled from source: cached bytecode misses an edit made within the same second.
+        exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+    except Exception as error:
+        del sys.modules[name]
+        raise UserError(f"{file} fails when imported: {describe_failure(error)}") from error
+    return module
+
+
+def load_object(spec: str) -> Any:
+    """The object that `FILE.py:NAME` names."""
+    file, found, name = spec.rpartition(".py:")
+    require(found and name, f"Say what to take from {spec.rstrip(':')}: write FILE.py:NAME.")
+    members = vars(load_module(file + ".py"))
+    if name not in members:
+        raise unknown(f"name in {file}.py:", name, (n for n in members if not n.startswith("_")))
+    return members[name]

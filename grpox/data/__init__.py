@@ -1,0 +1,1 @@
+"""Prompt files, generated tasks and prompt rendering."""

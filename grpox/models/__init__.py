@@ -1,0 +1,1 @@
+"""Flax decoders, their sharding, and Transformers checkpoints in and out."""

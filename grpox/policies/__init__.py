@@ -1,0 +1,1 @@
+"""Sampling from a language model, and scoring given tokens with it."""

@@ -1,0 +1,1 @@
+"""Verifiers, users' reward functions and the host callback that runs them."""

@@ -1,0 +1,47 @@
+"""Package metadata. Tool settings are in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="grpox",
+    version="0.1.0",
+    description="Group-relative reinforcement learning for language models, in JAX",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["grpox", "grpox.*"]),
+    package_data={"grpox": ["py.typed", "analysis/templates/*"]},
+    python_requires=">=3.11",
+    install_requires=[
+        "jax>=0.10.2,<0.11",
+        "flax>=0.12.8,<0.13",
+        "optax>=0.2.9,<0.3",
+        "orbax-checkpoint>=0.12.13,<0.13",
+        "chex>=0.1.92",
+        "transformers>=5.27,<6",
+        "ml-collections>=1.1",
+        "safetensors>=0.8",
+        "huggingface-hub>=2.8",
+        "jinja2>=3.1",
+        "math-verify>=0.9",
+        "pebble>=5.2",
+        "pyarrow>=27",
+        "rich>=15",
+        "matplotlib>=3.11",
+        "tensorboardX>=2.6.5",
+        "scipy>=1.17",
+        "filelock>=3.13",
+        "psutil>=6",
+    ],
+    extras_require={
+        "datasets": ["datasets>=5.2"],
+        "wandb": ["wandb>=0.32"],
+        "tpu": ["jax[tpu]>=0.10.2,<0.11"],
+        "cuda": ["jax[cuda12]>=0.10.2,<0.11"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "datasets>=5.2", "wandb>=0.32"],
+        "lint": ["ruff==0.17.8", "mypy==2.5.0"],
+        "parity": ["torch==2.13.0", "trl==1.20.0", "peft>=0.22"],
+    },
+    entry_points={"console_scripts": ["grpox = grpox.cli.main:main"]},
+)
