@@ -1,0 +1,146 @@
+"""Line charts as inline SVG, quick enough to draw by the dozen at the end of every run."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+from numpy.typing import ArrayLike
+
+_WIDTH, _HEIGHT = 360, 190
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 346, 10, 164
+_MOST_POINTS = 240
+_MOST_DOTS = 25
+_COLOURS = 8  # The classes c0 to c7 of style.css.
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """A curve, with a band from `low` to `high` if both are given. None and NaN are skipped."""
+
+    label: str
+    x: ArrayLike
+    y: ArrayLike
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+
+
+@functools.cache
+def templates() -> jinja2.Environment:
+    """The package's templates, which escape all that they are given."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("grpox.analysis"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = number
+    return environment
+
+
+def number(value: Any) -> str:
+    """A number in about three digits."""
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        return "–"
+    return _with_unit(value, digits=3)
+
+
+def line_chart(title: str, lines: Sequence[Line], x_label: str = "step") -> Markup:
+    """A `<figure>` for a page that includes style.css; empty if there is nothing to draw.
+
+    A long line is drawn as the means of short stretches, in a band from their least to their
+    greatest value, so that a spike still shows.
+    """
+    drawn = [(i, line, points) for i, line in enumerate(lines) if (points := _points(line)).size]
+    if not drawn:
+        return Markup()
+    thinned = [_thin(points) for _, _, points in drawn]
+    everything = np.hstack([points for _, _, points in drawn])
+    x_axis = _Axis.over(everything[0], _LEFT, _RIGHT, whole=True)
+    y_axis = _Axis.over(everything[1:], _BOTTOM, _TOP)
+    curves = [
+        {"label": line.label, "colour": index % _COLOURS, "last": float(points[1, -1])}
+        | _shapes(x_axis.place(thin[0]), *y_axis.place(thin[1:]))
+        for (index, line, points), thin in zip(drawn, thinned, strict=True)
+    ]
+    page = templates().get_template("chart.html")
+    frame = {"width": _WIDTH, "height": _HEIGHT, "left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM}
+    ticks = {"x_ticks": x_axis.ticks(), "y_ticks": y_axis.ticks()}
+    return Markup(page.render(title=title, x_label=x_label, curves=curves, **frame, **ticks))
+
+
+def _points(line: Line) -> np.ndarray:
+    """Rows x, y, low and high of the line's finite points. Without a band, the last two are y."""
+    banded = line.low is not None and line.high is not None
+    band = (line.low, line.high) if banded else (line.y, line.y)
+    points = np.stack([np.asarray(row, float) for row in (line.x, line.y, *band)])
+    points = points[:, np.isfinite(points[:2]).all(axis=0)]
+    points[2:] = np.where(np.isfinite(points[2:]), points[2:], points[1])
+    return points
+
+
+def _thin(points: np.ndarray) -> np.ndarray:
+    count = points.shape[1]
+    if count <= _MOST_POINTS:
+        return points
+    starts = np.arange(_MOST_POINTS) * count // _MOST_POINTS
+    means = np.add.reduceat(points[:2], starts, axis=1) / np.diff(starts, append=count)
+    band = np.minimum.reduceat(points[2], starts), np.maximum.reduceat(points[3], starts)
+    return np.vstack([means, *band])
+
+
+def _shapes(x: np.ndarray, y: np.ndarray, low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
+    def pairs(xs: np.ndarray, ys: np.ndarray) -> list[str]:
+        return [f"{a:.1f},{b:.1f}" for a, b in zip(xs.tolist(), ys.tolist(), strict=True)]
+
+    line = pairs(x, y)
+    band = pairs(x, high) + pairs(x, low)[::-1] if (low != high).any() else []
+    dots = [pair.split(",") for pair in line] if len(line) <= _MOST_DOTS else []
+    return {"line": " ".join(line), "band": " ".join(band), "dots": dots}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Axis:
+    """Maps the values from `low` to `high` onto the pixels from `start` to `end`."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+    spacing: float
+
+    @classmethod
+    def over(cls, values: np.ndarray, start: float, end: float, whole: bool = False) -> "_Axis":
+        """An axis that covers the values. With `whole`, whole values get whole ticks."""
+        low, high = float(values.min()), float(values.max())
+        if high - low <= max(1e-6 * abs(high), 1e-300):
+            pad = 1.0 if whole else abs(high) / 10 + 1e-300 if high else 1.0
+            low, high = low - pad, high + pad
+        rough = (high - low) / 5
+        power = 10.0 ** math.floor(math.log10(rough))
+        spacing = next((power * m for m in (1, 2, 5) if power * m >= rough), power * 10)
+        if whole:
+            return cls(low, high, start, end, spacing if (values % 1).any() else max(spacing, 1))
+        low, high = math.floor(low / spacing) * spacing, math.ceil(high / spacing) * spacing
+        return cls(low, high, start, end, spacing)
+
+    def place(self, values: Any) -> Any:
+        return self.start + (values - self.low) / (self.high - self.low) * (self.end - self.start)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        first = math.ceil(self.low / self.spacing - 1e-6)
+        last = math.floor(self.high / self.spacing + 1e-6)
+        values = [index * self.spacing for index in range(first, last + 1)]
+        return [(round(self.place(value), 1), _with_unit(value, digits=7)) for value in values]
+
+
+def _with_unit(value: float, digits: int) -> str:
+    for size, unit in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if 0.9995 * size <= abs(value) < 1e18:
+            return f"{value / size:.{digits}g}{unit}"
+    return f"{value:.{digits}g}".replace("e-0", "e-")

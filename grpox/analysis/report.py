@@ -1,0 +1,187 @@
+"""A run's report: one HTML page that opens offline."""
+
+import collections
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+from grpox.analysis.figures import Line, line_chart, number, templates
+from grpox.training.progress import printable
+from grpox.training.run_folder import RunFolder, redact, replacing
+
+Row = dict[str, Any]
+
+# The page's first sections, and the metrics in each. A metric that no pattern takes goes to a
+# section named after its prefix.
+_SECTIONS = {
+    "Reward": ("reward", "accuracy", "reward_std", "frac_.*", "unreadable_ratio", "rewards/.*"),
+    "Evaluation": ("eval_reward", "eval_accuracy", "eval_.*"),
+    "Length": ("completions/.*",),
+    "Optimisation": ("entropy", "loss", "grad_norm", "learning_rate", "kl", "clip_ratio/.*"),
+    "Timing": ("step_time", "time/.*", "speed/.*"),
+}
+# Metrics that share a chart, and its title. The group in a pattern names the line.
+_SHARED_CHARTS = (
+    (r"completions/(mean|min|max|mean_terminated)_length", "completions/*_length"),
+    (r"clip_ratio/(.*)", "clip_ratio/*"),
+    (r"time/(?!compile)(.*)", "time/*"),
+)
+_STEPS_TO_BROWSE = 12
+_SAMPLES_PER_STEP = 12
+_TEXT_CHARACTERS = 6000
+
+
+def write_run_report(folder: RunFolder) -> Path:
+    """Writes report.html from what the folder holds so far, and returns its path."""
+    record = redact(folder.read_record())
+    training, evaluation = folder.read("metrics"), folder.read("eval_metrics")
+    page = templates().get_template("run.html")
+    html = page.render(
+        name=folder.path.name,
+        facts=_facts(record, training),
+        held_out=_held_out(evaluation),
+        sections=_sections(_lines(training) | _lines(evaluation)),
+        browsers={
+            "Training completions": _samples(folder, "completions"),
+            "Held-out completions": _samples(folder, "evaluations"),
+        },
+        settings=list(_flatten(record.pop("config", {}))),
+        provenance=list(_flatten(record)),
+    )
+    path = folder.path / "report.html"
+    with replacing(path) as file:
+        file.write(html.encode(errors="backslashreplace"))
+    return path
+
+
+def _facts(record: Row, training: Sequence[Row]) -> dict[str, str]:
+    facts = {}
+    for key in ("model", "method", "data"):
+        part = record.get(key)
+        facts[key.title()] = str((part.get("name") if isinstance(part, dict) else part) or "–")
+    last = training[-1] if training else {}
+    facts["Steps"] = f"{last.get('step', 0):,}"
+    if last.get("num_tokens"):
+        facts["Sampled tokens"] = number(last["num_tokens"])
+    if seconds := sum(row.get("step_time") or 0 for row in training):
+        size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+        facts["Time in steps"] = f"{number(seconds / size)} {unit}"
+    return facts
+
+
+def _held_out(evaluation: Sequence[Row]) -> list[Row]:
+    """The first and last value of the macro-averages, and of each set if there are several."""
+    lines = _lines(evaluation)
+    of_sets = [key for key in lines if re.fullmatch(r"eval_[^/]+/(accuracy|reward)", key)]
+    several = len({key.partition("/")[0] for key in of_sets}) > 1
+    keys = [key for key in ("eval_accuracy", "eval_reward") if key in lines]
+    return [_change(lines[key]) for key in keys + (of_sets if several or not keys else [])]
+
+
+def _change(line: Line) -> Row:
+    steps, values = np.asarray(line.x), np.asarray(line.y)
+    share = line.label.endswith("accuracy")
+    before, after = (f"{v:.1%}" if share else number(v) for v in (values[0], values[-1]))
+    change = values[-1] - values[0]
+    return {
+        "label": line.label.removeprefix("eval_").replace("/", " "),
+        "before": before,
+        "after": after,
+        "change": f"{100 * change:+.1f} points" if share else f"{change:+.3g}",
+        "steps": (steps[0], steps[-1]),
+    }
+
+
+def _lines(rows: Sequence[Row]) -> dict[str, Line]:
+    """A line for each metric that has a finite value."""
+    steps = np.array([row["step"] for row in rows])
+    lines = {}
+    for key in dict.fromkeys(key for row in rows for key in row if key != "step"):
+        try:
+            values = np.array([row.get(key) for row in rows], float)
+        except (TypeError, ValueError):
+            continue  # Not a number.
+        if values.ndim == 1 and (finite := np.isfinite(values)).any():
+            lines[key] = Line(key, steps[finite], values[finite])
+    return lines
+
+
+def _sections(lines: Mapping[str, Line]) -> dict[str, list[Markup]]:
+    left = dict(lines)
+    sections: dict[str, list[Line]] = collections.defaultdict(list)
+    for title, patterns in _SECTIONS.items():
+        for pattern in patterns:
+            for key in [key for key in left if re.fullmatch(pattern, key)]:
+                sections[title].append(left.pop(key))
+    for key in sorted(left, key=lambda key: ("/" not in key, key)):
+        sections[key.partition("/")[0] if "/" in key else "Other"].append(left[key])
+    return {title: _charts(members) for title, members in sections.items()}
+
+
+def _charts(lines: Sequence[Line]) -> list[Markup]:
+    charts = collections.defaultdict(list)
+    for line in lines:
+        title, label = _chart_of(line.label)
+        charts[title].append(Line(label, line.x, line.y))
+    return [line_chart(title, members) for title, members in charts.items()]
+
+
+def _chart_of(key: str) -> tuple[str, str]:
+    """The title of a metric's chart, and the label of its line there."""
+    for pattern, title in _SHARED_CHARTS:
+        if match := re.fullmatch(pattern, key):
+            return title, match[1]
+    return key, key
+
+
+def _samples(folder: RunFolder, log: str) -> dict[int, list[Row]]:
+    """Some completions of some steps, the first and last among them."""
+    steps = set(_spaced(folder.steps(log), _STEPS_TO_BROWSE))
+    by_step = collections.defaultdict(list)
+    for row in folder.rows(log, steps):
+        by_step[row["step"]].append(row)
+    return {
+        step: [_sample(row) for row in _spaced(rows, _SAMPLES_PER_STEP)]
+        for step, rows in by_step.items()
+    }
+
+
+def _spaced(items: Sequence[Any], most: int) -> Sequence[Any]:
+    if len(items) <= most:
+        return items
+    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
+
+
+def _sample(row: Row) -> Row:
+    shown = ("set", "reward", "advantage", "answer")
+    tags = {key: row[key] for key in shown if row.get(key) is not None}
+    return {
+        "prompt": _text(row.get("prompt", "")),
+        "completion": _text(row.get("completion", "")),
+        "correct": row.get("correct"),
+        "tags": {k: number(v) if k in shown[1:3] else _text(v, 200) for k, v in tags.items()},
+    }
+
+
+def _text(value: Any, limit: int = _TEXT_CHARACTERS) -> str:
+    """A prompt, a completion or a list of messages as text, without the middle if it is long."""
+    if isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value):
+        value = "\n".join(f"{message['role']}: {message.get('content', '')}" for message in value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) > limit:
+        gap = f"\n[… {len(text) - limit:,} characters left out …]\n"
+        text = text[: limit // 2] + gap + text[-limit // 2 :]
+    return printable(text)
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,92 @@
+"""Says in words when a run is going wrong."""
+
+import collections
+import math
+from collections.abc import Iterator, Mapping
+
+_NEARLY_ALL = 0.98
+_SOLVED_ACCURACY = 0.9
+_COLLAPSED_ENTROPY = 0.1  # As a share of the first window's entropy.
+
+_WARNINGS = {
+    "skipped": (
+        "An update was skipped because its gradient was not finite; the weights are unharmed. "
+        "If `skipped_updates` stays above 0, lower optimizer.learning_rate, or set model.dtype "
+        "to float32."
+    ),
+    "all_right": (
+        "Almost no group had a signal in {span}, because nearly every completion is right: "
+        "there is little left to learn here. Use harder prompts (--data), or fewer --steps."
+    ),
+    "all_wrong": (
+        "Almost no group had a signal in {span}, because nearly every completion is wrong. "
+        "Check the reward with `grpox score`; then use easier prompts (--data) or a stronger "
+        "--model, or raise batch.group_size."
+    ),
+    "all_alike": (
+        "Almost no group had a signal in {span}: the completions of a prompt all get the same "
+        "reward, so their advantages are 0. Check the reward with `grpox score`, or raise "
+        "sampler.temperature or batch.group_size."
+    ),
+    "cut_off": (
+        "Most completions were cut off at the length limit in {span}, so they may never reach "
+        "an answer. Raise sampler.max_new_tokens, or ask for shorter answers in the prompt."
+    ),
+    "unreadable": (
+        "Almost no answer could be read from the completions in {span}. Compare "
+        "completions.jsonl with the format that the reward expects; ask for that format in the "
+        "prompt, or choose another --reward."
+    ),
+    "entropy": (
+        "Entropy has collapsed: in {span} it was under a tenth of what it was at first, so the "
+        "model has nearly stopped exploring. Lower optimizer.learning_rate, or raise "
+        "sampler.temperature."
+    ),
+    "untrained": (
+        "No token was trained on in {span}: every completion was masked or filtered out. If they "
+        "are cut off, raise sampler.max_new_tokens; if their groups have no signal, raise "
+        "batch.group_size or change --data."
+    ),
+}
+
+
+class Health:
+    """Watches the metrics of the last `window` steps."""
+
+    def __init__(self, window: int = 10) -> None:
+        self._recent: collections.deque[dict[str, float]] = collections.deque(maxlen=window)
+        self._first_entropy = math.nan
+        self._given: set[str] = set()
+
+    def observe(self, metrics: Mapping[str, float]) -> list[str]:
+        """Takes one step's metrics, and returns the warnings that are new."""
+        self._recent.append({k: v for k, v in metrics.items() if v is not None})
+        new = [name for name in self._troubles() if name not in self._given]
+        self._given.update(new)
+        return [_WARNINGS[name].format(span=f"the last {len(self._recent)} steps") for name in new]
+
+    def _troubles(self) -> Iterator[str]:
+        if self._recent[-1].get("skipped_updates", 0) > 0:
+            yield "skipped"
+        if len(self._recent) != self._recent.maxlen:
+            return
+        accuracy, entropy = self._mean("accuracy"), self._mean("entropy")
+        solved = accuracy >= _SOLVED_ACCURACY
+        if self._mean("frac_zero_advantage") >= _NEARLY_ALL:
+            hopeless = accuracy <= 1 - _SOLVED_ACCURACY
+            yield "all_right" if solved else "all_wrong" if hopeless else "all_alike"
+        if self._mean("completions/clipped_ratio") > 0.5:
+            yield "cut_off"
+        if self._mean("unreadable_ratio") >= _NEARLY_ALL:
+            yield "unreadable"
+        if math.isnan(self._first_entropy):
+            self._first_entropy = entropy
+        if entropy < _COLLAPSED_ENTROPY * self._first_entropy and not solved:
+            yield "entropy"
+        if self._mean("trained_tokens") == 0 and not solved:
+            yield "untrained"
+
+    def _mean(self, key: str) -> float:
+        """The mean over the window. NaN, which fails every comparison, if it is mostly missing."""
+        values = [float(row[key]) for row in self._recent if math.isfinite(row.get(key, math.nan))]
+        return sum(values) / len(values) if 2 * len(values) > len(self._recent) else math.nan

@@ -1,0 +1,240 @@
+"""Writes a run's metrics and completions: to JSON Lines, TensorBoard and W&B."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import re
+import secrets
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from grpox.core.errors import UserError
+from grpox.training.run_folder import LOGS, RunFolder, parse_row, plain, redact, replacing, writing
+
+Row = Mapping[str, Any]
+
+# Left bare by `json`, but not encodable (lone surrogates) or a line end to some readers.
+_NEEDS_ESCAPE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
+
+class Logs:
+    """A run's open logs. Entering drops all that was logged after `resume_step` (None: all)."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        *,
+        resume_step: int | None,
+        tensorboard: bool,
+        wandb_project: str | None,
+        config: Row,
+    ) -> None:
+        self._folder = folder
+        self._first_step = 0 if resume_step is None else resume_step + 1
+        self._tensorboard = tensorboard
+        self._wandb_project = wandb_project
+        self._config = config
+        self._files: dict[str, BinaryIO] = {}
+        self._wandb_run: Any = None
+
+    def __enter__(self) -> Self:
+        folder = self._folder
+        with contextlib.ExitStack() as stack, writing(folder.path):
+            for name in LOGS:
+                _rewind(folder, name, self._first_step)
+                self._files[name] = stack.enter_context(folder.log_path(name).open("ab", 0))
+            if self._tensorboard:
+                events = _new_events_path(folder.path / "tensorboard")
+                self._files["events"] = stack.enter_context(events.open("ab", 0))
+                self._append("events", _opening_events(self._first_step))
+            if self._wandb_project:
+                self._wandb_run = _start_wandb(folder, self._wandb_project, self._config)
+            self._open_files = stack.pop_all()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._open_files:
+            if self._wandb_run is not None:
+                self._wandb_run.finish(exit_code=0 if error_type is None else 1)
+
+    def write(
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        completions: Sequence[Row] = (),
+        evaluations: Sequence[Row] = (),
+    ) -> None:
+        """Logs one step. Step 0, or a call with only `eval_` metrics, is no training step."""
+        step = int(step)
+        values = {key: value for key, value in plain(metrics).items() if key != "step"}
+        evaluated = {key: value for key, value in values.items() if key.startswith("eval_")}
+        self._append_rows("completions", step, completions)
+        self._append_rows("evaluations", step, evaluations)
+        if evaluated:
+            self._append_rows("eval_metrics", step, [evaluated])
+        if step > 0 and len(values) > len(evaluated):
+            self._append_rows("metrics", step, [values])
+        finite = {k: v for k, v in values.items() if isinstance(v, int | float) and _finite(v)}
+        if self._tensorboard and finite:
+            self._append("events", _scalars_event(step, finite))
+        if self._wandb_run is not None:
+            self._wandb_run.log({**finite, "step": step})
+
+    def sync(self) -> None:
+        """Puts all that was written on disk, so that no checkpoint is ahead of the logs."""
+        with writing(self._folder.path):
+            for file in self._files.values():
+                os.fsync(file.fileno())
+
+    def _append_rows(self, name: str, step: int, rows: Sequence[Row]) -> None:
+        self._append(name, b"".join(_line(step, row) for row in rows))
+
+    def _append(self, name: str, data: bytes) -> None:
+        # Unbuffered: readers see each step at once, and closing cannot fail on a full disk.
+        file = self._files[name]
+        with writing(Path(file.name)):
+            while data:
+                data = data[file.write(data) :]
+
+
+def _rewind(folder: RunFolder, name: str, first_step: int) -> None:
+    """Keeps the whole rows of the steps before `first_step`."""
+    if not folder.log_path(name).exists():
+        folder.path.mkdir(parents=True, exist_ok=True)
+        return
+    with replacing(folder.log_path(name)) as file:
+        for line in folder.lines(name):
+            row = parse_row(line)
+            if row is not None and row["step"] < first_step:
+                file.write(line.rstrip() + b"\n")
+
+
+def _line(step: int, row: Row) -> bytes:
+    fields = {"step": step} | _strict(plain(row)) | {"step": step}
+    text = json.dumps(fields, ensure_ascii=False, allow_nan=False)
+    return _NEEDS_ESCAPE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return value if _finite(value) else None
+
+
+def _finite(value: Any) -> bool:
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+# W&B
+
+
+def check_wandb() -> None:
+    """Stops if W&B is not installed."""
+    try:
+        import wandb
+    except ImportError:
+        wandb = None
+    # Without the package, a folder of W&B logs in the working directory imports as `wandb`.
+    if not hasattr(wandb, "init"):
+        raise UserError(
+            "log.wandb_project is set, but W&B is not installed. "
+            'Run `pip install ".[wandb]"`, or leave the setting empty.'
+        )
+
+
+def _start_wandb(folder: RunFolder, project: str, config: Row) -> Any:
+    check_wandb()
+    import wandb
+
+    id_path = folder.path / "wandb_id"
+    if not id_path.exists():
+        with replacing(id_path) as file:
+            file.write(secrets.token_hex(8).encode())
+    try:
+        run = wandb.init(
+            project=project,
+            id=id_path.read_text().strip(),
+            resume="allow",
+            name=folder.path.name,
+            dir=str(folder.path),
+            config=redact(config),
+            allow_val_change=True,
+            # W&B's own records of the command line and the console may hold secrets.
+            settings={"console": "off", "x_disable_meta": True},
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"W&B did not start: {error} Run `wandb login`, set WANDB_MODE=offline, "
+            "or leave log.wandb_project empty."
+        ) from error
+    # W&B drops rows whose own step goes back, as it does on a resume, so ours is a plain metric.
+    run.define_metric("*", step_metric="step")
+    return run
+
+
+# TensorBoard. The three kinds of event are encoded here because importing a writer library takes
+# seconds and loads PyTorch where that is installed. Field numbers are those of TensorBoard's
+# event.proto and summary.proto.
+
+_FLOAT32_MAX = 3.4028234e38
+
+
+def _new_events_path(folder: Path) -> Path:
+    """A name that sorts after those of the run's earlier event files."""
+    folder.mkdir(exist_ok=True)
+    return folder / f"events.out.tfevents.{int(time.time())}.{len(os.listdir(folder)):06d}"
+
+
+def _opening_events(first_step: int) -> bytes:
+    """The format's version, and a START mark, at which TensorBoard forgets later steps."""
+    return _event(0, _field(3, b"brain.Event:2")) + _event(first_step, _field(7, b"\x08\x01"))
+
+
+def _scalars_event(step: int, scalars: Mapping[str, float]) -> bytes:
+    values = (
+        _field(1, _field(1, tag.encode(errors="replace")) + b"\x15" + struct.pack("<f", value))
+        for tag, value in scalars.items()
+        if abs(value) <= _FLOAT32_MAX
+    )
+    return _event(step, _field(5, b"".join(values)))
+
+
+def _event(step: int, body: bytes) -> bytes:
+    """One TFRecord, holding an Event with the time, the step and `body`."""
+    event = b"\x09" + struct.pack("<d", time.time()) + b"\x10" + _varint(step) + body
+    length = struct.pack("<Q", len(event))
+    return length + _checksum(length) + event + _checksum(event)
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
+def _varint(number: int) -> bytes:
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _checksum(data: bytes) -> bytes:
+    """TFRecord's masked CRC-32C."""
+    table, crc = _crc_table(), 0xFFFFFFFF
+    for byte in data:
+        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@functools.cache
+def _crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [(crc >> 1) ^ (0x82F63B78 * (crc & 1)) for crc in table]
+    return table

@@ -1,0 +1,172 @@
+"""Shows on stderr how a run is going: a bar on a terminal, plain lines elsewhere."""
+
+import contextlib
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_SECONDS_BETWEEN_LINES = 5.0
+_SHOWN_METRICS = ("reward", "accuracy", "loss")
+_SAMPLE_CHARACTERS = 160
+# Control characters but tab and newline, marks that reorder text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text, with all that a terminal would act on spelled out. Tabs and newlines stay."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class Progress:
+    """Messages and progress. With `quiet`, only warnings are shown."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._warned: set[str] = set()
+        self._phase: _Phase | None = None
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            self._print(text)
+
+    def warn(self, text: str) -> None:
+        """Shows a warning, unless the same one has been shown."""
+        if text not in self._warned:
+            self._warned.add(text)
+            self._print(f"Warning: {text}")
+
+    @contextlib.contextmanager
+    def phase(self, title: str, start: int, total: int) -> Iterator[None]:
+        """A stretch of work that has `start` steps behind it and ends with step `total`."""
+        if self._quiet:
+            yield
+            return
+        terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        outer = self._phase
+        self._phase = phase = (_Bar if terminal else _Phase)(printable(title), start, total)
+        try:
+            yield
+        finally:
+            phase.close()
+            self._phase = outer
+
+    def advance(
+        self, step: int, metrics: Mapping[str, float], sample: Mapping[str, Any] | None = None
+    ) -> None:
+        """Notes that `step` is done. `sample` has a `prompt` and a `completion`."""
+        if self._phase is not None:
+            self._phase.advance(step, metrics, sample)
+
+    def _print(self, text: str) -> None:
+        (self._phase.write if self._phase else _write)(printable(text))
+
+
+class _Phase:
+    """Progress as plain lines: the first step, the last, and one every few seconds."""
+
+    def __init__(self, title: str, start: int, total: int) -> None:
+        self._title, self._total = title, total
+        self._began = time.monotonic()
+        self._first: tuple[int, float] | None = None
+        self._last_line = -math.inf
+        self._unshown: str | None = None
+
+    def advance(
+        self, step: int, metrics: Mapping[str, float], sample: Mapping[str, Any] | None
+    ) -> None:
+        parts = [f"{step}/{self._total}", *_figures(metrics), self._timing(step)]
+        self._show(step, "  ".join(parts), _sample_line(sample) if sample else "")
+
+    def write(self, text: str) -> None:
+        _write(text)
+
+    def close(self) -> None:
+        if self._unshown is not None:
+            self.write(self._unshown)
+            self._unshown = None
+
+    def _show(self, step: int, status: str, sample: str) -> None:
+        self._unshown = f"{self._title} {status}" + (f"\n  {sample}" if sample else "")
+        now = time.monotonic()
+        if step >= self._total or now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self.write(self._unshown)
+            self._last_line, self._unshown = now, None
+
+    def _timing(self, step: int) -> str:
+        """The time left, at the pace since the first step: that one includes compiling."""
+        now = time.monotonic()
+        first_step, first_time = self._first = self._first or (step, now)
+        if step >= self._total or step == first_step:
+            return f"{_clock(now - self._began)} elapsed"
+        return f"{_clock((now - first_time) / (step - first_step) * (self._total - step))} left"
+
+
+class _Bar(_Phase):
+    """Progress as a bar that is redrawn in place, above the latest sample."""
+
+    def __init__(self, title: str, start: int, total: int) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        super().__init__(title, start, total)
+        self._state = (start, f"{start}/{total}", "")
+        self._live = Live(
+            console=Console(file=sys.stderr, markup=False, highlight=False, emoji=False),
+            get_renderable=self._draw,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._live.start(refresh=True)
+
+    def write(self, text: str) -> None:
+        self._live.console.print(text, soft_wrap=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def _show(self, step: int, status: str, sample: str) -> None:
+        self._state = (step, status, sample or self._state[2])
+
+    def _draw(self) -> Any:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        step, status, sample = self._state
+        line = Table.grid(padding=(0, 1))
+        bar = ProgressBar(self._total, step, width=20)
+        line.add_row(Text(self._title, style="bold"), bar, Text(status))
+        return Group(line, Text(sample, style="dim")) if sample else line
+
+
+def _write(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _figures(metrics: Mapping[str, float]) -> list[str]:
+    shown = [key for key in _SHOWN_METRICS if metrics.get(key) is not None]
+    return [f"{key} {float(metrics[key]):.3g}" for key in shown]
+
+
+def _sample_line(sample: Mapping[str, Any]) -> str:
+    prompt = sample.get("prompt", "")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[-1], Mapping):
+        prompt = prompt[-1].get("content", "")
+    half = _SAMPLE_CHARACTERS // 2
+    return f"{_shorten(prompt, half)} -> {_shorten(sample.get('completion', ''), half)}"
+
+
+def _shorten(value: Any, limit: int) -> str:
+    """One printable line, with the middle left out if it is long: answers come at the end."""
+    text = printable(" ".join(str(value).split()))
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

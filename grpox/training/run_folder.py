@@ -1,0 +1,241 @@
+"""A run's folder: its record, its lock, and reading what the run has logged."""
+
+import contextlib
+import errno
+import json
+import os
+import platform
+import re
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import grpox
+from grpox.core.errors import UserError, require, unknown
+
+FORMAT_VERSION = 1
+LOGS = ("metrics", "eval_metrics", "completions", "evaluations")
+REDACTED = "<redacted>"
+
+_RECORD = "config.json"
+_LOCK = ".grpox.lock"
+_NOT_CONTENT = {_LOCK, f".{_RECORD}.tmp", "lost+found", ".DS_Store"}
+_LIBRARIES = (
+    *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "chex", "ml-collections", "numpy"),
+    *("transformers", "tokenizers", "safetensors", "math-verify", "libtpu"),
+)
+_SECRET_KEY = re.compile(
+    r"(^|_)(secrets?|password|passwd|credentials?|authorization|cookie"
+    r"|(api|access|secret|private|auth|license|wandb|openai)_?keys?)$"
+)
+_TOKEN_KEY = re.compile(r"(^|_)token$")
+_VOCABULARY_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|per)_token$")
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_LEADING_STEP = re.compile(rb'\{"step": (\d+)[,}]')
+
+
+class RunFolder:
+    """The files of one run. Making this object touches nothing on disk."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+
+    def exists(self) -> bool:
+        """Whether a run is here. A Transformers checkpoint, with its own config.json, is none."""
+        file = self.path / _RECORD
+        if not file.is_file():
+            return False
+        try:
+            record = json.loads(file.read_bytes())
+        except (OSError, ValueError):
+            return True  # A damaged run, which `read_record` explains.
+        return isinstance(record, dict) and "format_version" in record
+
+    def read_record(self) -> dict[str, Any]:
+        """The contents of config.json."""
+        require(
+            self.exists(),
+            f"{self.path} is not a run folder: it has no {_RECORD} written by grpox. "
+            "Name the folder that was given to `grpox train` as --workdir.",
+        )
+        file = self.path / _RECORD
+        try:
+            record = json.loads(file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot read {file}: {error}. Restore the file, or use another folder."
+            ) from error
+        version = record["format_version"]
+        require(
+            isinstance(version, int) and version <= FORMAT_VERSION,
+            f"{file} has format_version {version!r}, and grpox {grpox.__version__} reads up to "
+            f"{FORMAT_VERSION}. Upgrade grpox to open this run.",
+        )
+        return record
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        """Replaces config.json in one step, with versions added and secrets left out."""
+        stamped = {**redact(record), "format_version": FORMAT_VERSION, "versions": _versions()}
+        with replacing(self.path / _RECORD) as file:
+            file.write(json.dumps(stamped, indent=2).encode() + b"\n")
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator["RunFolder"]:
+        """Creates the folder and holds it against other writers. A killed holder frees it."""
+        import filelock
+
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        with writing(self.path):
+            self._refuse_other_content()
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another run is writing to {self.path}. "
+                    "Wait for it to end, or choose another --workdir."
+                ) from None
+        try:
+            yield self
+        finally:
+            lock.release()
+
+    def log_path(self, name: str) -> Path:
+        """The file of one of `LOGS`."""
+        if name not in LOGS:
+            raise unknown("log", name, LOGS)
+        return self.path / f"{name}.jsonl"
+
+    def read(self, name: str) -> list[dict[str, Any]]:
+        """Every row of a log. A log that is not there has none."""
+        return list(self.rows(name))
+
+    def rows(self, name: str, steps: Container[int] | None = None) -> Iterator[dict[str, Any]]:
+        """A log's rows one by one, of the given steps only. A torn last line is left out."""
+        for number, line in enumerate(self.lines(name), start=1):
+            if line.isspace() or (steps is not None and _step_of(line) not in steps):
+                continue
+            row = parse_row(line)
+            if row is not None:
+                yield row
+            elif line.endswith(b"\n"):
+                raise UserError(
+                    f"Line {number} of {self.log_path(name)} is damaged. Delete that line."
+                )
+
+    def steps(self, name: str) -> list[int]:
+        """The steps that a log has rows for, in order."""
+        return sorted({step for step in map(_step_of, self.lines(name)) if step is not None})
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        """A log's lines as they are on disk."""
+        path = self.log_path(name)
+        if path.exists():
+            with path.open("rb") as file:
+                yield from file
+
+    def _refuse_other_content(self) -> None:
+        if not self.path.exists() or self.exists():
+            return
+        require(self.path.is_dir(), f"{self.path} is a file. Give --workdir a folder.")
+        others = sorted(set(os.listdir(self.path)) - _NOT_CONTENT)
+        require(
+            not others,
+            f"{self.path} is not a run folder, and is not empty (it holds "
+            f"{', '.join(others[:3])}). Give --workdir a new or empty folder.",
+        )
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """The row on a log's line, or None if the line is torn."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def _step_of(line: bytes) -> int | None:
+    """A line's step, without parsing the rest where the step comes first."""
+    if match := _LEADING_STEP.match(line):
+        return int(match[1])
+    return (parse_row(line) or {}).get("step")
+
+
+def plain(value: Any) -> Any:
+    """The value in JSON's types: arrays become lists, functions names, other objects text."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=str)
+    if hasattr(value, "__qualname__"):
+        return value.__qualname__
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return str(value)
+
+
+def redact(tree: Any) -> Any:
+    """`plain(tree)` without the values of secret-looking keys, and without logins in URLs."""
+    tree = plain(tree)
+    if isinstance(tree, dict):
+        return {k: REDACTED if _is_secret(k, v) else redact(v) for k, v in tree.items()}
+    if isinstance(tree, list):
+        return [redact(item) for item in tree]
+    return _URL_LOGIN.sub(REDACTED, tree) if isinstance(tree, str) else tree
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    if value is None or value == "" or isinstance(value, bool):
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower()
+    if _TOKEN_KEY.search(words):
+        return isinstance(value, str) and not _VOCABULARY_KEY.search(words)
+    return bool(_SECRET_KEY.search(words))
+
+
+def _versions() -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {"grpox": grpox.__version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write at `path` into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(
+                f"The disk is full: cannot write to {path}. Free some space and run the same "
+                "command again; a run resumes from its last checkpoint."
+            ) from error
+        raise UserError(
+            f"Cannot write to {path}: {error.strerror or error}. "
+            "Check the path and its permissions, or choose another --workdir."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on disk."""
+    draft = path.with_name(f".{path.name}.tmp")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
