@@ -1,0 +1,182 @@
+"""Finds the prompt and the answer among a row's columns."""
+
+import functools
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from grpox.core.errors import UserError
+from grpox.core.example import Example, Messages
+
+PROMPT_NAMES = ("prompt", "question", "problem")
+ANSWER_NAMES = ("answer", "ground_truth", "final_answer", "solution")
+USUAL_NAMES = frozenset((*PROMPT_NAMES, *ANSWER_NAMES, "completion"))
+MISSING: Any = object()
+
+
+class SpelledFloat(float):
+    """A number that remembers how its file wrote it, such as `1e3` or `2.50`."""
+
+    spelling: str
+
+
+def plain_name(name: str) -> str:
+    """A column's name without regard to case and spacing: " Ground Truth" is "ground_truth"."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def lookup(row: Mapping[str, Any], name: str) -> Any:
+    """The column `name`, whatever its case, or `MISSING`. Dots reach into nested objects."""
+    if name in row:
+        return row[name]
+    for key, value in row.items():
+        if plain_name(str(key)) == plain_name(name):
+            return value
+    head, dot, rest = name.partition(".")
+    inner = lookup(row, head) if dot else None
+    return lookup(inner, rest) if isinstance(inner, Mapping) else MISSING
+
+
+def as_text(value: Any) -> Any:
+    """Numbers, alone or in lists, as text in their own spelling. Anything else is unchanged."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, SpelledFloat):
+        return value.spelling
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, numbers.Real | Decimal):
+        return None if isinstance(value, float) and math.isnan(value) else str(value)
+    return [as_text(item) for item in value] if isinstance(value, list) else value
+
+
+def example_from_row(
+    row: Mapping[str, Any] | str,
+    origin: str,
+    *,
+    prompt_required: bool = True,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+) -> Example:
+    """A row in TRL's, verl's or the question-and-answer layout. A bare string is a question.
+
+    Without `prompt_required`, a row that has no prompt gets an empty one.
+    """
+    if isinstance(row, str):
+        row = {"question": row}
+    if not isinstance(row, dict | Mapping):
+        raise UserError(f"{origin}: a row must be a dictionary or text, not {row!r:.60}.")
+    try:
+        return _example(row, origin, prompt_required, prompt_column, answer_column)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
+
+
+class _Layout(NamedTuple):
+    prompts: list[str]
+    answer: str | None
+    aliases: dict[str, str]
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(keys: tuple[str, ...]) -> _Layout:
+    """Which of these columns have a usual name, best first. Most files have one set of keys."""
+    usual: dict[str, str] = {}
+    for key in keys:
+        name = plain_name(str(key))
+        if name in USUAL_NAMES and usual.setdefault(name, key) != key:
+            raise UserError(f"the columns {usual[name]!r} and {key!r} clash. Rename one.")
+    prompts = ["prompt"] if "prompt" in usual else PROMPT_NAMES
+    return _Layout(
+        prompts=[usual[name] for name in prompts if name in usual],
+        answer=next((usual[name] for name in ANSWER_NAMES if name in usual), None),
+        aliases={name: key for name, key in usual.items() if name != key},
+    )
+
+
+def _example(
+    row: Mapping[str, Any],
+    origin: str,
+    prompt_required: bool,
+    prompt_column: str | None,
+    answer_column: str | None,
+) -> Example:
+    layout = _layout(tuple(row))
+    name = prompt_column or _prompt_column(row, layout, prompt_required)
+    prompt = _prompt(_named(row, name, "prompt_column"), name, prompt_required) if name else ""
+    columns = dict(row)
+    for alias, key in layout.aliases.items():
+        columns[alias] = row[key]
+    is_plain = name == layout.aliases.get("prompt", "prompt") or name == "prompt"
+    if is_plain:
+        columns.pop("prompt", None)
+        columns.pop(layout.aliases.get("prompt", ""), None)
+    answer = _answer(row, layout, answer_column)
+    return Example(prompt, answer, columns, origin, isinstance(prompt, str) and not is_plain)
+
+
+def _listing(row: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key!r:.40}" for key in list(row)[:30]) or "none"
+
+
+def _named(row: Mapping[str, Any], name: str, setting: str) -> Any:
+    value = lookup(row, name)
+    if value is MISSING:
+        raise UserError(
+            f"there is no column {name!r}. The columns are: {_listing(row)}. "
+            f"Name one of them with --config.data.{setting}=NAME."
+        )
+    return value
+
+
+def _prompt_column(row: Mapping[str, Any], layout: _Layout, required: bool) -> str | None:
+    found = layout.prompts
+    if required and not found:
+        raise UserError(
+            f"there is no prompt: no column is called {' or '.join(PROMPT_NAMES)}. The columns "
+            f"are: {_listing(row)}. Name one with --config.data.prompt_column=NAME, or combine "
+            "several with --config.prompt.template='{first} {second}'."
+        )
+    if required and len(found) > 1 and row[found[0]] != row[found[1]]:
+        raise UserError(
+            f"either {found[0]!r} or {found[1]!r} could be the prompt. "
+            "Choose with --config.data.prompt_column=NAME."
+        )
+    return found[0] if found else None
+
+
+def _prompt(value: Any, name: str, required: bool) -> str | Messages:
+    if isinstance(value, list | tuple) and value:
+        return [_message(item, name) for item in value]
+    text = as_text(value) or ""
+    if not isinstance(text, str):
+        raise UserError(f"{name!r} must be text or a list of messages, not {value!r:.60}.")
+    if required and not text.strip():
+        raise UserError(f"{name!r} is empty. Fill it in or remove the row.")
+    return text
+
+
+def _message(item: Any, name: str) -> dict[str, Any]:
+    if isinstance(item, dict | Mapping) and isinstance(item.get("role"), str):
+        # Parquet gives each message every field that any message has, as null.
+        message = {key: value for key, value in item.items() if value is not None}
+        if isinstance(message.get("content"), str | list) or "tool_calls" in message:
+            return message
+    raise UserError(
+        f'each item of {name!r} must be a message like {{"role": "user", "content": "..."}}, '
+        f"not {item!r:.60}."
+    )
+
+
+def _answer(row: Mapping[str, Any], layout: _Layout, answer_column: str | None) -> Any:
+    verl = row.get("reward_model")
+    if answer_column:
+        value = _named(row, answer_column, "answer_column")
+    elif isinstance(verl, dict) and "ground_truth" in verl:
+        value = verl["ground_truth"]
+    else:
+        value = row[layout.answer] if layout.answer else None
+    return None if isinstance(value, str) and not value.strip() else as_text(value)

@@ -1,0 +1,154 @@
+"""A data set: examples by index, and what a run records about them."""
+
+import hashlib
+import json
+import marshal
+import os
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpox.core.errors import UserError
+from grpox.core.example import Example
+
+
+@dataclass(frozen=True, eq=False)
+class Examples(Sequence[Example]):
+    """The rows of a file, a hub data set, a list or a built-in task.
+
+    Attributes:
+        fingerprint: SHA-256 of the rows' content, whatever their path and file format.
+        revision: the commit of a hub data set.
+        has_held_out: the source is a built-in task, with "validation" and "test" splits.
+        default_rewards: names of built-in rewards that suit the answers.
+        max_prompt_bytes: a bound on every prompt, if one is known without reading the rows.
+        notes: what the user should be told about the rows.
+    """
+
+    name: str
+    size: int
+    fetch: Callable[[int], Example] = field(repr=False)
+    fingerprint: str
+    split: str = "train"
+    revision: str | None = None
+    has_held_out: bool = False
+    default_rewards: tuple[str, ...] = ()
+    max_prompt_bytes: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(self.size)[index]
+        return [self.fetch(i) for i in chosen] if isinstance(chosen, range) else self.fetch(chosen)
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.fetch, range(self.size))
+
+
+def survey(name: str, stream: Iterable[Example], fetch: Callable[[int], Example]) -> Examples:
+    """Reads the stream once, so that every bad row is found before training starts."""
+    digest = hashlib.sha256()
+    size = answered = marked = 0
+    first_unanswered = ""
+    for example in stream:
+        digest.update(content(example))
+        size += 1
+        answered += example.answer is not None
+        marked += isinstance(example.answer, str) and "####" in example.answer
+        if example.answer is None and not first_unanswered:
+            first_unanswered = example.origin
+    if not size:
+        raise UserError(f"{name} has no rows. Give data with at least one prompt.")
+    note = f"{size - answered:,} of {size:,} rows have no answer; the first is {first_unanswered}."
+    return Examples(
+        name,
+        size,
+        fetch,
+        digest.hexdigest(),
+        default_rewards=("gsm8k",) if 2 * marked > answered else (),
+        notes=(note,) if 0 < answered < size else (),
+    )
+
+
+def spool(name: str, stream: Iterable[Example]) -> Examples:
+    """The examples of a stream that can be read only once, kept on disk."""
+    store = _Spool()
+    return survey(name, map(store.keep, stream), store.fetch)
+
+
+def _stand_in(value: Any) -> Any:
+    """A stable form of a value that JSON lacks. It never holds an address in memory."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, bytes) or hasattr(value, "tobytes"):
+        return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
+    return type(value).__name__ if " at 0x" in str(value) else str(value)
+
+
+_SORTED = json.JSONEncoder(sort_keys=True, default=_stand_in, ensure_ascii=False)
+_UNSORTED = json.JSONEncoder(skipkeys=True, default=_stand_in, ensure_ascii=False)
+
+
+def content(example: Example) -> bytes:
+    """All of an example but its origin, for hashing."""
+    fields = (example.prompt, example.answer, example.columns, example.is_question)
+    try:
+        text = _SORTED.encode(fields)
+    except TypeError:  # Keys of mixed or unusual types.
+        text = _UNSORTED.encode(fields)
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"{example.origin}: {text[error.start]!a} is half of a character. Remove it."
+        ) from None
+
+
+def _basic(value: Any) -> Any:
+    """`value` in built-in types only: dates and decimals become text."""
+    if isinstance(value, dict):
+        return {key: _basic(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_basic(item) for item in value]
+    if isinstance(value, float):
+        return float(value)
+    return value if isinstance(value, str | int | bytes | None) else str(value)
+
+
+class _Spool:
+    """Examples in a nameless temporary file, at 8 bytes of memory each.
+
+    It gives random access to any format, gzip included, and a run is safe from edits to its file.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets = array("q", [0])
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, x: Example) -> Example:
+        fields: Any = (x.prompt, x.answer, x.columns, x.origin, x.is_question)
+        try:
+            record = marshal.dumps(fields)
+        except ValueError:
+            record = marshal.dumps(_basic(fields))
+        try:
+            self._offsets.append(self._offsets[-1] + self._file.write(record))
+        except OSError as error:
+            raise UserError(
+                f"Cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
+            ) from None
+        return x
+
+    def fetch(self, index: int) -> Example:
+        self._file.flush()
+        start, end = self._offsets[index], self._offsets[index + 1]
+        return Example(*marshal.loads(os.pread(self._file.fileno(), end - start, start)))

@@ -1,0 +1,62 @@
+"""The one way in for every file of rows: JSON Lines, JSON, CSV, TSV and Parquet."""
+
+import gzip
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, cast
+
+from grpox.core.errors import UserError
+from grpox.data.files.json_rows import json_rows
+from grpox.data.files.parquet_rows import parquet_rows
+from grpox.data.files.table_rows import table_rows
+from grpox.data.files.text import Row, Text
+
+_JSON = {".json", ".jsonl", ".ndjson"}
+_TABLE = {".csv", ".tsv"}
+SUFFIXES = _JSON | _TABLE | {".parquet", ".gz", ".txt", ".xlsx"}
+_NOT_READ = {
+    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+
+
+def read_rows(path: str | os.PathLike[str], *, expected: Iterable[str] = ()) -> Iterator[Row]:
+    """Streams `(origin, row)`, where origin is like "train.jsonl, line 3".
+
+    `expected` names columns beyond the usual ones, which helps to find a table's header.
+
+    Raises:
+        UserError: naming the file, the line and the cause.
+    """
+    name = os.fspath(path)
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            stream = cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
+            yield from _rows(stream, name, expected)
+    except FileNotFoundError:
+        raise UserError(f"There is no file {name} (looked from {Path.cwd()}).") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{name} is a damaged gzip file: {error}. Copy it again.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {error.strerror or error}.") from None
+
+
+def _rows(stream: IO[bytes], name: str, expected: Iterable[str]) -> Iterator[Row]:
+    head = stream.peek(64)[:64]  # type: ignore[attr-defined]
+    for magic, what in _NOT_READ.items():
+        if head.startswith(magic):
+            raise UserError(f"{name} is {what}.")
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if head.startswith(b"PAR1") or suffix == ".parquet":
+        return parquet_rows(stream, name)
+    text = Text(stream, name, head)
+    starts_as_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
+    if suffix in _JSON or (starts_as_json and suffix not in _TABLE):
+        return json_rows(text)
+    return table_rows(text, expected)

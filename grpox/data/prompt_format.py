@@ -1,0 +1,157 @@
+"""How an example becomes the text and the token ids that the model sees."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpox.core.errors import UserError, require
+from grpox.core.example import Example, Messages
+from grpox.data import template as templates
+from grpox.data.columns import MISSING, PROMPT_NAMES, as_text, lookup
+
+_MODES = ("auto", "on", "off")
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """The settings under `prompt.`.
+
+    Attributes:
+        system: a system prompt, which replaces any that the row has.
+        template: text with `{column}` fields, which replaces the prompt or its last user message.
+        chat_template: "auto", "on", "off", a Jinja file or Jinja text. With "auto", messages and
+            questions get the tokenizer's template if it has one, and plain prompts do not.
+        chat_template_kwargs: further variables for the chat template.
+        prefill: the start of the answer, placed at the very end of the prompt.
+    """
+
+    system: str | None = None
+    template: str | None = None
+    chat_template: str = "auto"
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    prefill: str = ""
+
+    def __post_init__(self) -> None:
+        require(
+            not self.template or templates.columns_in(self.template),
+            f"--config.prompt.template={self.template!r} names no column, so all prompts would "
+            "be the same. Add a field such as {question}.",
+        )
+        _ = self._jinja  # A missing file is reported now.
+
+    def render(self, example: Example, tokenizer: Any) -> str:
+        """The whole prompt as text, prefill included."""
+        body = self.body(example)
+        messages = [{"role": "user", "content": body}] if isinstance(body, str) else body
+        if self.system:
+            rest = messages[1:] if messages[0]["role"] == "system" else messages
+            messages = [{"role": "system", "content": self.system}, *rest]
+        if self.is_chat(example, tokenizer):
+            return self._chat(messages, tokenizer, example.origin) + self.prefill
+        return "\n\n".join(map(message_text, messages)) + self.prefill
+
+    def encode(self, example: Example, tokenizer: Any) -> list[int]:
+        """The prompt's ids, with no doubled BOS and no EOS added."""
+        return self.encode_all([example], tokenizer)[0]
+
+    def encode_all(self, examples: Sequence[Example], tokenizer: Any) -> list[list[int]]:
+        """`encode` for many examples, in one call of the tokenizer."""
+        rows = tokenize([self.render(example, tokenizer) for example in examples], tokenizer)
+        start = _start_ids(tokenizer)
+        for example, ids in zip(examples, rows, strict=True):
+            # A chat template writes whatever special tokens the model was trained with.
+            if not self.is_chat(example, tokenizer) and ids[: len(start)] != start:
+                ids[:0] = start
+            if not ids:
+                raise UserError(f"{example.origin}: the prompt has no tokens. Remove the row.")
+        return rows
+
+    def is_chat(self, example: Example, tokenizer: Any) -> bool:
+        """Whether the example goes through a chat template."""
+        if self.chat_template != "auto":
+            return self.chat_template != "off"
+        is_message = example.is_question or not isinstance(example.prompt, str)
+        return is_message and bool(tokenizer.chat_template)
+
+    def body(self, example: Example) -> str | Messages:
+        """The row's own part of the prompt: after `template`, before all else."""
+        prompt = example.prompt
+        if not self.template:
+            return prompt
+        if isinstance(prompt, str):
+            return templates.fill(self.template, functools.partial(_field, example, prompt))
+        last = max((i for i, m in enumerate(prompt) if m["role"] == "user"), default=-1)
+        value_of = functools.partial(_field, example, message_text(prompt[last]))
+        messages = list(prompt)
+        messages[last] = {**prompt[last], "content": templates.fill(self.template, value_of)}
+        return messages
+
+    @functools.cached_property
+    def _jinja(self) -> str | None:
+        if self.chat_template in _MODES:
+            return None
+        if "{{" in self.chat_template or "{%" in self.chat_template:
+            return self.chat_template
+        try:
+            return Path(self.chat_template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError):
+            raise UserError(
+                f"--config.prompt.chat_template={self.chat_template} is not auto, on, off, "
+                "Jinja text or a UTF-8 file that can be read."
+            ) from None
+
+    def _chat(self, messages: Messages, tokenizer: Any, origin: str) -> str:
+        if not (self._jinja or tokenizer.chat_template):
+            raise UserError(
+                "The tokenizer has no chat template. Give one with "
+                "--config.prompt.chat_template=FILE.jinja, or set that key to off."
+            )
+        options = {"add_generation_prompt": True, **self.chat_template_kwargs, "tokenize": False}
+        try:
+            return tokenizer.apply_chat_template(messages, chat_template=self._jinja, **options)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise UserError(
+                f"{origin}: the chat template failed: {error}. Change the row's messages, or "
+                "--config.prompt.system, --config.prompt.chat_template or "
+                "--config.prompt.chat_template_kwargs."
+            ) from error
+
+
+def tokenize(texts: list[str], tokenizer: Any) -> list[list[int]]:
+    """The ids of each text, with nothing added."""
+    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+    return tokenizer(texts, **options)["input_ids"] if texts else []
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    content = message.get("content", "")
+    if isinstance(content, str):
+        return content
+    return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+
+
+def _start_ids(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text by itself: its BOS, or nothing."""
+    encoded = tokenizer("0", return_special_tokens_mask=True)
+    added = encoded["special_tokens_mask"]
+    return encoded["input_ids"][: added.index(0) if 0 in added else 1]
+
+
+def _field(example: Example, prompt: str, name: str) -> str:
+    value = lookup(example.columns, name)
+    if value is MISSING and name.lower() in PROMPT_NAMES and prompt:
+        return prompt
+    if value is MISSING:
+        raise UserError(
+            f"{example.origin}: --config.prompt.template uses {{{name}}}, but the columns are: "
+            f"{', '.join(['prompt'] * bool(prompt) + list(map(str, example.columns)))}. "
+            f"For literal braces, write {{{{{name}}}}}."
+        )
+    if as_text(value) is None:
+        raise UserError(
+            f"{example.origin}: --config.prompt.template uses {{{name}}}, which is null in this "
+            "row. Fill it in or remove the row."
+        )
+    return str(value if isinstance(value, list) else as_text(value))

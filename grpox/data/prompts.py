@@ -1,0 +1,175 @@
+"""A data set as token ids, checked against the limit on prompt length."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from grpox.core.errors import UserError, require
+from grpox.core.example import Example
+from grpox.data import lengths
+from grpox.data.columns import as_text
+from grpox.data.examples import Examples
+from grpox.data.prompt_format import PromptFormat, message_text, tokenize
+
+__all__ = ["PromptFormat", "PromptSet", "overlap"]
+
+_BATCH = 512
+_ROWS_FOR_EXACT_LONGEST = 10_000
+
+
+class PromptSet:
+    """The prompts of a run. Rows that surely fit are tokenised only when they are used.
+
+    Args:
+        max_tokens: the most tokens that a prompt may have, after all templates.
+        overlong: what to do with a longer prompt: "error", "drop" or "cut".
+        limit: use only the first so many rows.
+
+    Attributes:
+        longest: no prompt has more tokens. It is exact for sets of up to 10,000 rows, cuts aside.
+        notes: what the user should be told, such as how many rows were dropped.
+    """
+
+    def __init__(
+        self,
+        examples: Examples,
+        format: PromptFormat,
+        tokenizer: Any,
+        *,
+        max_tokens: int | None = None,
+        overlong: str = "error",
+        limit: int | None = None,
+    ) -> None:
+        require(
+            overlong in ("error", "drop", "cut"),
+            f"--config.data.overlong={overlong} must be error, drop or cut.",
+        )
+        require(limit is None or limit > 0, f"The limit on rows is {limit}; it must be positive.")
+        self.examples, self.format, self.tokenizer = examples, format, tokenizer
+        self.notes = list(examples.notes)
+        self._max_tokens = lengths.UNKNOWN - 1 if max_tokens is None else max_tokens
+        self._cuts = overlong == "cut"
+        self._rows = np.arange(min(len(examples), limit or len(examples)))
+        sizes = self._sizes()
+        too_long = np.flatnonzero(sizes > self._max_tokens)
+        if too_long.size:
+            self._settle(too_long, sizes, overlong)
+        self.longest = min(int(sizes[self._rows].max()), self._max_tokens)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def example(self, index: int) -> Example:
+        return self.examples[self._rows[index]]
+
+    def ids(self, index: int) -> np.ndarray:
+        """The prompt's token ids: at least one, and at most `longest`."""
+        example = self.example(index)
+        ids = self.format.encode(example, self.tokenizer)
+        if len(ids) > self.longest and self._cuts:
+            ids = lengths.cut_to_fit(example, self.format, self.tokenizer, self.longest)
+        if len(ids) > self.longest:
+            raise UserError(
+                f"{example.origin}: the tokenizer or chat template expands the prompt to "
+                f"{len(ids)} tokens, beyond the {self.longest} planned for. Remove the row, or "
+                "pass --config.data.overlong=cut."
+            )
+        return np.asarray(ids, np.int32)
+
+    def solution_ids(self, index: int) -> np.ndarray:
+        """The target for supervised fitting. It follows `ids`, prefill included, and has no EOS."""
+        text, prefill = _solution(self.example(index)), self.format.prefill
+        if text.startswith(prefill):
+            text = text[len(prefill) :]
+        elif prefill[-1].isalpha() and not text[0].isspace():
+            text = " " + text
+        return np.asarray(tokenize([text], self.tokenizer)[0], np.int32)
+
+    def length_summary(self) -> dict[str, Any]:
+        """Prompt lengths in tokens, from up to 1,000 rows; `longest` covers them all."""
+        chosen = np.random.default_rng(0).choice(self._rows, min(len(self), 1000), replace=False)
+        sizes = np.minimum(self._measure(chosen), self.longest)
+        return {
+            "rows": len(self),
+            "measured": len(sizes),
+            "min": int(sizes.min()),
+            "median": float(np.median(sizes)),
+            "mean": round(float(sizes.mean()), 1),
+            "max": int(sizes.max()),
+            "longest": self.longest,
+        }
+
+    def _sizes(self) -> np.ndarray:
+        """A bound for each row, which is exact wherever it passes the limit."""
+        sizes = lengths.upper_bounds(self.examples, len(self), self.format, self.tokenizer)
+        measured = sizes > self._max_tokens
+        measured[np.argsort(-sizes, kind="stable")[:64]] = True
+        sizes[measured] = self._measure(np.flatnonzero(measured))
+        longest = sizes.max(where=measured & (sizes <= self._max_tokens), initial=0)
+        doubtful = np.flatnonzero(~measured & (sizes > longest))
+        if len(doubtful) <= _ROWS_FOR_EXACT_LONGEST:
+            sizes[doubtful] = self._measure(doubtful)
+        return sizes
+
+    def _measure(
+        self, rows: np.ndarray, change: Callable[[Example], Example] = lambda example: example
+    ) -> np.ndarray:
+        sizes: list[int] = []
+        for start in range(0, len(rows), _BATCH):
+            batch = [change(self.examples[row]) for row in rows[start : start + _BATCH]]
+            sizes += map(len, self.format.encode_all(batch, self.tokenizer))
+        return np.array(sizes, np.int64)
+
+    def _settle(self, too_long: np.ndarray, sizes: np.ndarray, overlong: str) -> None:
+        first, limit = self.examples[too_long[0]].origin, self._max_tokens
+        share = f"{len(too_long):,} of {len(self):,} prompts"
+        raise_it = f"Raise the limit with --config.data.max_prompt_tokens={sizes.max()}"
+        if overlong == "error":
+            raise UserError(
+                f"{first}: the prompt has {sizes[too_long[0]]} tokens, and the limit is {limit} "
+                f"(too long: {share}). {raise_it}, or pass --config.data.overlong=drop or "
+                "--config.data.overlong=cut."
+            )
+        if overlong == "drop":
+            self._rows = np.delete(self._rows, too_long)
+            require(len(self), f"All of {self.examples.name} is over {limit} tokens. {raise_it}.")
+        else:
+            shortest = self._measure(too_long, lambda example: lengths.shortened(example, 1))
+            require(
+                shortest.max() <= limit,
+                f"{self.examples[too_long[shortest.argmax()]].origin}: the prompt cannot be cut "
+                f"to {limit} tokens, as its fixed text takes {shortest.max()}. {raise_it}.",
+            )
+        done = "Dropped" if overlong == "drop" else "Cut"
+        self.notes.append(f"{done} {share} for being over {limit} tokens; the first is {first}.")
+
+
+def _solution(example: Example) -> str:
+    for value in (*map(example.columns.get, ("completion", "solution")), example.answer):
+        if isinstance(value, list) and value and isinstance(value[-1], dict):
+            value = message_text(value[-1])
+        if isinstance(text := as_text(value), str) and text:
+            return text
+    raise UserError(
+        f"{example.origin}: supervised fitting needs a target text. Add a completion, solution "
+        "or answer column, or name one with --config.data.answer_column=NAME."
+    )
+
+
+def overlap(train: PromptSet, other: PromptSet) -> int:
+    """How many prompts of `other` are in `train` too, spacing and system prompts aside."""
+    ours, theirs = train.examples, other.examples
+    if ours.has_held_out and theirs.has_held_out and ours.split != theirs.split:
+        return 0  # A generated prompt's hash decides its split.
+    wanted = list(_texts(other))
+    shared = set(wanted).intersection(_texts(train))
+    return sum(text in shared for text in wanted)
+
+
+def _texts(prompts: PromptSet) -> Iterator[str]:
+    for index in range(len(prompts)):
+        body = prompts.format.body(prompts.example(index))
+        if not isinstance(body, str):
+            body = " ".join(message_text(m) for m in body if m["role"] != "system")
+        yield " ".join(body.split())

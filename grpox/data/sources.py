@@ -1,0 +1,98 @@
+"""Turns whatever the user gave as data into `Examples`."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Callable, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from grpox.core.errors import UserError, unknown
+from grpox.core.example import Example
+from grpox.data import hub
+from grpox.data.columns import example_from_row
+from grpox.data.examples import Examples, spool, survey
+from grpox.data.files import SUFFIXES, read_rows
+from grpox.data.tasks import TASKS, load_task
+
+__all__ = ["Examples", "example_from_row", "load_examples", "read_rows"]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:[^/]+)?")
+_Convert = Callable[[Any, str], Example]
+
+
+def load_examples(
+    source: Any,
+    *,
+    split: str = "train",
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    prompt_required: bool = True,
+) -> Examples:
+    """Reads and checks every row of `source`.
+
+    Args:
+        source: a file, a built-in task (`NAME[:LOW-HIGH]`), a hub id (`owner/name[:config]`), a
+            data set's folder, a list of dictionaries or strings, or a `datasets.Dataset`.
+        split: which split, where the source has several.
+        prompt_column: the prompt's column, if it has no usual name.
+        answer_column: the same for the answer.
+        prompt_required: False if a template will build the prompt from other columns.
+    """
+    convert = functools.partial(
+        example_from_row,
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        prompt_required=prompt_required,
+    )
+    if isinstance(source, Examples):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return _from_object(source, split, convert)
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if isinstance(source, str) and name.partition(":")[0] in TASKS and not path.is_file():
+        return load_task(name, split)
+    if (name and path.is_dir()) or _is_hub_id(source):
+        dataset, revision = hub.load_split(name, split)
+        examples = _from_dataset(name, dataset, convert)
+        return dataclasses.replace(examples, split=split, revision=revision)
+    if not name or not (path.exists() or path.suffix or os.sep in name):
+        error = unknown("built-in task", name, TASKS)
+        raise UserError(f"{error} --data also takes a file, or a hub id as owner/name.")
+    rows = read_rows(name, expected=filter(None, (prompt_column, answer_column)))
+    return spool(name, (convert(row, origin) for origin, row in rows))
+
+
+def _is_hub_id(source: Any) -> bool:
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        return False
+    return not os.path.exists(source) and Path(source).suffix.lower() not in SUFFIXES
+
+
+def _from_object(source: Any, split: str, convert: _Convert) -> Examples:
+    if hasattr(source, "column_names") and isinstance(source, Sized):
+        source = hub.choose_split(source, split)
+        if hasattr(source, "with_format") and isinstance(source, Sized):
+            return _from_dataset("the data set", source, convert)
+    if not isinstance(source, list | tuple):
+        hint = "Dataset.from_dict(data)" if isinstance(source, Mapping) else "list(data)"
+        hint = 'data.to_dict("records")' if hasattr(source, "iloc") else hint
+        raise UserError(
+            f"The data is a {type(source).__name__}, but must be a path, a name, a list of rows "
+            f"or a datasets.Dataset. If it is finite, try {hint}."
+        )
+    examples = [
+        row if isinstance(row, Example) else convert(row, f"the list, row {number}")
+        for number, row in enumerate(source, 1)
+    ]
+    return survey("the list", examples, examples.__getitem__)
+
+
+def _from_dataset(name: str, dataset: Any, convert: _Convert) -> Examples:
+    def example(index: int, row: Any) -> Example:
+        return convert(row, f"{name}, row {index + 1}")
+
+    stream = (example(index, row) for index, row in enumerate(dataset))
+    return survey(name, stream, lambda index: example(index, dataset[index]))

@@ -1,0 +1,91 @@
+"""Short tasks in printable ASCII, for a small character-level transformer."""
+
+import operator
+
+from grpox.data.tasks.task import Dice, Problem, Task
+
+_GATES = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def _with_steps(prompt: str, steps: list[str], answer: int, separator: str = ",") -> Problem:
+    return Problem(prompt, str(answer), f"{separator.join(steps)}=>{answer}")
+
+
+def addition(dice: Dice, digits: int) -> Problem:
+    """`47+85=` gives `132`."""
+    low, high = 10 ** (digits - 1) if digits > 1 else 0, 10**digits - 1
+    a, b = dice.between(low, high), dice.between(low, high)
+    return Problem(f"{a}+{b}=", str(a + b), str(a + b))
+
+
+def sorting(dice: Dice, length: int) -> Problem:
+    """`5273>` gives `2357`."""
+    digits = [dice.pick("0123456789") for _ in range(length)]
+    answer = "".join(sorted(digits))
+    return Problem("".join(digits) + ">", answer, answer)
+
+
+def running_sum(dice: Dice, operations: int) -> Problem:
+    """`7+5-3=` gives `12,9=>9`. No total is negative."""
+    total = dice.between(1, 9)
+    prompt, steps = str(total), []
+    for _ in range(operations):
+        term = dice.between(1, 9)
+        if term <= total and dice.between(0, 1):
+            term = -term
+        total += term
+        prompt += f"{term:+}"
+        steps.append(str(total))
+    return _with_steps(prompt + "=", steps, total)
+
+
+def logic(dice: Dice, gates: int) -> Problem:
+    """`(1&!0)^1=` gives `1,0=>0`: the value of each gate, in the order in which they close."""
+    steps: list[str] = []
+
+    def formula(size: int) -> tuple[str, int]:
+        if not size:
+            return dice.pick((("0", 0), ("1", 1), ("!0", 1), ("!1", 0)))
+        on_left = dice.between(0, size - 1)
+        (left, a), (right, b) = formula(on_left), formula(size - 1 - on_left)
+        gate = dice.pick("&|^")
+        value = _GATES[gate](a, b)
+        steps.append(str(value))
+        return f"({left}{gate}{right})", value
+
+    text, value = formula(gates)
+    return _with_steps(text[1:-1] + "=", steps, value)
+
+
+def stack(dice: Dice, operations: int) -> Problem:
+    """`34+d*=` gives `7,77,9=>9`: the stack after each operation, then its top.
+
+    A digit is pushed, `d` copies the top, `s` swaps the top two, and `+ - *` work modulo 10.
+    """
+    program, steps = "", []
+    values: list[int] = []
+    for step in range(operations):
+        op = dice.pick("+-*" if step == operations - 1 else "+-*ds")
+        needed = 1 if op == "d" else 2
+        while len(values) < needed or (len(values) < 3 and dice.between(0, 3) == 0):
+            values.append(dice.between(0, 9))
+            program += str(values[-1])
+        if op == "d":
+            values.append(values[-1])
+        elif op == "s":
+            values[-2:] = values[-1], values[-2]
+        else:
+            values[-2:] = [_ARITHMETIC[op](*values[-2:]) % 10]
+        program += op
+        steps.append("".join(map(str, values)))
+    return _with_steps(program + "=", steps, values[-1])
+
+
+SYMBOLIC = {
+    "addition": Task(addition, (1, 3), (1, 12), "exact_match", lambda n: 2 * n + 2),
+    "sorting": Task(sorting, (3, 8), (2, 64), "exact_match", lambda n: n + 1),
+    "running_sum": Task(running_sum, (2, 6), (1, 32), "final_answer", lambda n: 2 * n + 2),
+    "logic": Task(logic, (2, 5), (1, 32), "final_answer", lambda n: 5 * n + 1),
+    "stack": Task(stack, (2, 5), (1, 32), "final_answer", lambda n: 2 * n + 3),
+}

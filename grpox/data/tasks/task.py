@@ -1,0 +1,49 @@
+"""What a generated task is made of."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Dice:
+    """Draws that rest on `random.random` alone, which Python keeps the same across versions."""
+
+    def __init__(self, seed: str) -> None:
+        self._random = random.Random(seed).random
+
+    def between(self, low: int, high: int) -> int:
+        """A whole number from `low` to `high`, both included."""
+        return low + int(self._random() * (high - low + 1))
+
+    def pick(self, items: Sequence[T]) -> T:
+        return items[int(self._random() * len(items))]
+
+
+class Problem(NamedTuple):
+    prompt: str
+    answer: str
+    solution: str
+
+
+@dataclass(frozen=True)
+class Task:
+    """A generator of problems, and how it is used.
+
+    Attributes:
+        make: a problem of the given difficulty.
+        default: the lowest and highest difficulty, unless the name gives others.
+        allowed: the lowest and highest difficulty that can be asked for.
+        reward: the built-in reward that checks an answer.
+        max_bytes: a bound on the length of prompts up to the given difficulty.
+    """
+
+    make: Callable[[Dice, int], Problem]
+    default: tuple[int, int]
+    allowed: tuple[int, int]
+    reward: str
+    max_bytes: Callable[[int], int]
+    is_question: bool = False
+    train_rows: int = 200_000
