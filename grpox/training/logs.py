@@ -138,15 +138,13 @@ def _finite(value: Any) -> bool:
 def check_wandb() -> None:
     """Stops if W&B is not installed."""
     try:
-        import wandb
+        # Without the package, a folder of W&B logs in the working directory imports as `wandb`.
+        from wandb import init  # noqa: F401
     except ImportError:
-        wandb = None
-    # Without the package, a folder of W&B logs in the working directory imports as `wandb`.
-    if not hasattr(wandb, "init"):
         raise UserError(
             "log.wandb_project is set, but W&B is not installed. "
             'Run `pip install ".[wandb]"`, or leave the setting empty.'
-        )
+        ) from None
 
 
 def _start_wandb(folder: RunFolder, project: str, config: Row) -> Any:

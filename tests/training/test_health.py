@@ -1,0 +1,51 @@
+import pytest
+
+from grpox.training.health import Health
+
+HEALTHY = {
+    "accuracy": 0.5,
+    "frac_zero_advantage": 0.3,
+    "completions/clipped_ratio": 0.1,
+    "unreadable_ratio": 0.1,
+    "entropy": 1.0,
+    "skipped_updates": 0,
+    "trained_tokens": 100,
+}
+
+
+def warnings(*steps):
+    health = Health()
+    return [text for changes in steps for text in health.observe(HEALTHY | changes)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause", "way_out"),
+    [
+        ({"frac_zero_advantage": 1, "accuracy": 1}, "is right", "harder"),
+        ({"frac_zero_advantage": 1, "accuracy": 0}, "is wrong", "easier"),
+        ({"frac_zero_advantage": 1, "accuracy": None}, "same reward", "sampler.temperature"),
+        ({"completions/clipped_ratio": 0.7}, "cut off", "sampler.max_new_tokens"),
+        ({"unreadable_ratio": 1}, "no answer could be read", "--reward"),
+        ({"entropy": 0.02}, "Entropy has collapsed", "optimizer.learning_rate"),
+        ({"trained_tokens": 0}, "No token was trained on", "sampler.max_new_tokens"),
+    ],
+)
+def test_a_lasting_trouble_is_named_once_and_a_passing_one_never(changes, cause, way_out):
+    [text] = warnings(*[{}] * 10, *[changes] * 30)
+    assert cause in text
+    assert way_out in text
+    assert warnings(*[changes] * 3, *[{}] * 20) == []
+
+
+def test_a_skipped_update_is_named_at_once():
+    [text] = warnings({"skipped_updates": 1})
+    assert "not finite" in text
+
+
+def test_low_entropy_on_a_solved_task_is_no_collapse():
+    assert warnings(*[{}] * 10, *[{"entropy": 0.01, "accuracy": 0.97}] * 30) == []
+
+
+def test_missing_metrics_raise_no_warning():
+    health = Health()
+    assert [health.observe({"entropy": float("nan")}) for _ in range(20)] == [[]] * 20
