@@ -118,6 +118,10 @@ class Part:
     def check(self, others: tuple["Part", ...]) -> None:
         """Raises `UserError` for a bad setting, or for a property of another part it cannot bear."""
 
+    def pools_tokens(self) -> bool:
+        """Whether it makes the loss at one token send gradient to the other tokens of its row."""
+        return False
+
     def informative(self, batch: Batch) -> Array:
         """[P] groups from which this part gets a signal even if all are right, or all wrong."""
         return np.zeros(len(batch.valid), bool)
@@ -154,9 +158,22 @@ class Collector(Part):
 
 
 class Transform(Part):
-    """A pure step from batch to batch, at stage SHAPE, ADVANTAGE (the default) or REWEIGHT."""
+    """A pure step from batch to batch, at stage SHAPE, ADVANTAGE (the default) or REWEIGHT.
+
+    Attributes:
+        changes_rewards: at SHAPE, its effect is a change to the rewards.
+        reads_rewards: at ADVANTAGE, it starts from `batch.rewards`, and so sees any shaping.
+        normalizes: at REWEIGHT, it centres or rescales the advantages by their own statistics.
+    """
 
     stage = Stage.ADVANTAGE
+    changes_rewards: ClassVar[bool] = True
+    reads_rewards: ClassVar[bool] = True
+    normalizes: ClassVar[bool] = False
+
+    def group_relative(self) -> bool:
+        """At ADVANTAGE, whether it judges a completion against the others of its group."""
+        return Need.GROUP in self.needs()
 
     def init(self) -> Any:
         """The first state: any pytree of arrays. It is checkpointed."""
@@ -194,9 +211,16 @@ class Ratio(Part):
 
 
 class Surrogate(Part):
-    """The policy loss. It must vanish where the advantage is 0: such rows are skipped."""
+    """The policy loss. It must vanish where the advantage is 0: such rows are skipped.
+
+    Attributes:
+        clips: it has a clip, which can act only from the second update on a batch.
+        proportional: where it is not clipped, its value is -ratio * advantage.
+    """
 
     stage = Stage.SURROGATE
+    clips: ClassVar[bool] = False
+    proportional: ClassVar[bool] = False
 
     def loss(self, log_ratio: Array, tokens: Tokens) -> tuple[Array, Metrics]:
         """[..., T] losses, and [..., T] metrics that are logged as means over trained tokens."""

@@ -1,1 +1,1 @@
-"""The equations: arrays in, arrays out. No model, mesh or config."""
+"""Equations as pure functions from arrays to arrays. They know no model, mesh or config."""

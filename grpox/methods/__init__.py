@@ -1,1 +1,1 @@
-"""One short file per paper: the equations that only it uses, and its recipe."""
+"""The built-in methods: shared parts, one file per paper, and the rules that combine them."""

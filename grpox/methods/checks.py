@@ -1,0 +1,27 @@
+"""Checks that several parts make of their settings and of each other."""
+
+from grpox.core.errors import require
+from grpox.core.parts import Part, Transform
+
+
+def check_setting(part: Part, setting: str, holds: bool, expected: str) -> None:
+    """Refuses a setting's value unless `holds`, saying what it must be."""
+    value = getattr(part, setting)
+    require(holds, f"method.{part.name}.{setting} is {value}, but must be {expected}.")
+
+
+def check_not_negative(part: Part, *settings: str) -> None:
+    """Refuses a negative value in any of these settings."""
+    for setting in settings:
+        check_setting(part, setting, (getattr(part, setting) or 0) >= 0, "at least 0")
+
+
+def check_not_normalized_later(part: Part, others: tuple[Part, ...]) -> None:
+    """Refuses a later part that would undo what `part` does to the advantages."""
+    for other in others:
+        later = (other.stage, other.order, other.name) > (part.stage, part.order, part.name)
+        require(
+            not (part.active() and later and isinstance(other, Transform) and other.normalizes),
+            f"{other.name} normalises the advantages again after {part.name}, which erases its "
+            f"effect. Leave one out, or give {other.name} an order below {part.order}.",
+        )

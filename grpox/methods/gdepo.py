@@ -1,0 +1,190 @@
+"""GDEPO: additional sampling, the equal-right advantage and additional iterations."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+
+from grpox.core.batch import Array, Batch
+from grpox.core.errors import require
+from grpox.core.parts import (
+    Collector,
+    Context,
+    Metrics,
+    Need,
+    Part,
+    Rollouts,
+    Schedule,
+    Stage,
+    Transform,
+)
+from grpox.kernels.advantages import advantages
+from grpox.kernels.statistics import divide, maximum, mean, share
+from grpox.methods.checks import check_not_negative, check_setting
+from grpox.methods.parts import Clip, comparable
+from grpox.methods.recipe import Recipe
+
+ROUNDS = "rounds"  # In `Batch.extras`: [P] the rounds of sampling that each group took.
+
+
+def equal_right(scores: Array, correct: Array, mask: Array, *, floor: float = 0.0) -> Array:
+    """H if correct and -(1 - H) if wrong, with H = (S - min S) / (max S - min S) or 0.5 (Eq. 5).
+
+    A `floor` f, which is not in the paper, makes that l (f + (1 - f) |A|).
+    """
+    chex.assert_equal_shape([scores, correct, mask])
+    low, high = -maximum(-scores, mask), maximum(scores, mask)
+    noise = jnp.maximum(1e-8, 2 * jnp.finfo(high.dtype).eps * jnp.abs(high))
+    h = jnp.where(high - low < noise, 0.5, divide(scores - low, high - low))
+    sign, size = jnp.where(correct, 1, -1), jnp.where(correct, h, 1 - h)
+    return jnp.where(mask, sign * (floor + (1 - floor) * size), 0)
+
+
+def auxiliary_scores(batch: Batch) -> Array:
+    """[P, G] S = sum_k w_k r_k over the rewards of role "auxiliary", with weights that sum to 1."""
+    chosen = np.array([role == "auxiliary" for role in batch.reward_roles])
+    weights = jnp.where(chosen, batch.reward_weights, 0)
+    summed = jnp.where(chosen & ~jnp.isnan(batch.scores), batch.scores * weights, 0).sum(-1)
+    return divide(summed, jnp.abs(weights).sum())
+
+
+def _solved(batch: Batch) -> np.ndarray:
+    return (batch.valid & (batch.correct == 1)).any(-1)
+
+
+class GdepoSampling(Collector):
+    """Samples a prompt afresh while no answer is correct, for up to `rounds` rounds (Eq. 1-4)."""
+
+    order = -20
+    enabled: bool = True
+    rounds: int = 3
+
+    def active(self) -> bool:
+        return self.enabled
+
+    def needs(self) -> set[Need]:
+        return {Need.CORRECTNESS}
+
+    def check(self, others: tuple[Part, ...]) -> None:
+        check_setting(self, "rounds", self.rounds >= 1, "at least 1")
+
+    def collect(self, count: int, inner: Callable[[int], Batch], rollouts: Rollouts) -> Batch:
+        batch = inner(count)
+        real = batch.valid.any(-1)
+        rounds = np.ones(len(real), np.int32)
+        for _ in range(self.rounds - 1):
+            failed = real & ~_solved(batch)
+            if not failed.any():
+                break
+            fresh = rollouts.resample(batch.take(failed))
+            source = np.where(failed, len(real) + np.cumsum(failed) - 1, np.arange(len(real)))
+            batch = Batch.concatenate([batch, fresh]).take(source)
+            rounds += failed
+        groups = max(real.sum(), 1)
+        rollouts.log(f"{self.name}/rounds", float(rounds[real].sum() / groups))
+        rollouts.log(f"{self.name}/unsolved_share", float((real & ~_solved(batch)).sum() / groups))
+        return batch.replace(extras={**batch.extras, ROUNDS: rounds})
+
+
+class GdepoAdvantage(Transform):
+    """Signs follow correctness in groups with a pass rate up to `tau`; others get a z-score.
+
+    Attributes:
+        enabled: if false, every group gets the z-score.
+        tau: the highest pass rate that takes the equal-right branch.
+        floor: the least |A| in that branch.
+        high: the z-score is of alpha * l + S (`composite`), or of S alone as printed (`aux_only`).
+        alpha: the weight of the label l, which is +1 or -1.
+        eps: added to the z-score's sample std.
+    """
+
+    reads_rewards = False
+    enabled: bool = True
+    tau: float = 0.5
+    floor: float = 0.0
+    high: Literal["composite", "aux_only"] = "composite"
+    alpha: float = 1.0
+    eps: float = 1e-6
+
+    def needs(self) -> set[Need]:
+        return {Need.CORRECTNESS} if self.enabled else {Need.CORRECTNESS, Need.GROUP}
+
+    def group_relative(self) -> bool:
+        return True
+
+    def check(self, others: tuple[Part, ...]) -> None:
+        check_setting(self, "tau", 0 < self.tau <= 1, "above 0 and at most 1")
+        check_setting(self, "floor", 0 <= self.floor <= 1, "between 0 and 1")
+        check_not_negative(self, "alpha", "eps")
+
+    def update(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any, Metrics]:
+        require(
+            "quality" not in batch.reward_roles,
+            f"{self.name} reads correctness and the rewards of role 'auxiliary', and would ignore "
+            f"one of role 'quality' (the roles are {', '.join(batch.reward_roles)}). Give that "
+            "reward the role 'correctness', 'auxiliary' or 'logged'.",
+        )
+        rows = comparable(batch.scored & ~jnp.isnan(batch.correct), batch.valid)
+        scores, right = auxiliary_scores(batch), batch.correct == 1
+        # The margin keeps c = tau in this branch, whichever way each is rounded.
+        hard = self.enabled & (mean(right, rows) <= self.tau + 1e-6)
+        label = jnp.where(right, self.alpha, -self.alpha) if self.high == "composite" else 0
+        found = jnp.where(
+            hard,
+            equal_right(scores, right, rows, floor=self.floor),
+            advantages(label + scores, rows, eps=self.eps),
+        )
+        metrics = {
+            f"{self.name}/equal_right_share": share(hard[:, 0], rows.any(-1)),
+            f"{self.name}/wrong_sign_share": share(jnp.where(right, found < 0, found > 0), rows),
+        }
+        return batch.replace(advantages=found), state, metrics
+
+
+class GdepoUpdates(Schedule):
+    """Groups that were solved only after resampling get `iterations` updates in all (Alg. 3)."""
+
+    order = 20  # After the ordinary updates.
+    enabled: bool = True
+    iterations: int = 2
+
+    def active(self) -> bool:
+        return self.enabled
+
+    def check(self, others: tuple[Part, ...]) -> None:
+        check_setting(self, "iterations", self.iterations >= 1, "at least 1")
+
+    def off_policy(self) -> bool:
+        return self.iterations > 1
+
+    def plan(
+        self, updates: list[np.ndarray], batch: Batch, rng: np.random.Generator
+    ) -> tuple[list[np.ndarray], Metrics]:
+        hard_won = (batch.extras.get(ROUNDS, 1) > 1) & _solved(batch)
+        rows = np.any(updates, axis=0) & hard_won[:, None]
+        trainable = (rows & batch.loss_mask.any(-1)).any()
+        extra = [rows] * (self.iterations - 1) if trainable else []
+        metrics = {f"{self.name}/extra": len(extra), f"{self.name}/groups": rows.any(-1).sum()}
+        return [*updates, *extra], metrics
+
+
+GDEPO = Recipe(
+    name="gdepo",
+    parts=(GdepoSampling(), GdepoAdvantage(), GdepoUpdates(), Clip(eps_high=0.28)),
+    base=True,
+    defines=(Stage.ADVANTAGE,),
+    rewards=("repetition", "cosine_length"),
+    summary="Resamples failed prompts, signs advantages by correctness, repeats hard-won groups",
+    paper="GDEPO, arXiv:2601.06795",
+    dimensions=("stability and efficiency", "advantage", "domain"),
+    evidence="The three mechanisms, the loss and the clip range: paper. 3 rounds is its example.",
+    ours=(
+        "Above tau the z-score includes correctness; `high=aux_only` is the printed form.",
+        "tau 0.5, 2 iterations and both auxiliary rewards' formulas: the paper gives none.",
+        "Rounds and iterations are totals, as in the prose; the pseudocode has one more of each.",
+        "Extra updates take all qualifying groups together, and the pass rate is the kept group's.",
+        "The optional `floor`, and 0 for the only scored row of a larger group.",
+    ),
+)

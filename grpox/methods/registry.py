@@ -1,0 +1,170 @@
+"""Turns names, files and objects into a method."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from grpox.core.errors import UserError, require, unknown
+from grpox.core.method import Method
+from grpox.core.parts import Part, Stage
+from grpox.core.user_code import describe_failure, load_object, names_file
+from grpox.methods import (
+    cispo,
+    cppo,
+    dapo,
+    dr_grpo,
+    dual_clip,
+    gdepo,
+    gdpo,
+    gmpo,
+    grpo,
+    gspo,
+    ha_dw,
+    reinforce_pp,
+    rloo,
+    rlrr,
+    sapo,
+    tis,
+    top_entropy,
+)
+from grpox.methods.compose import check_whole, compose
+from grpox.methods.recipe import DEFAULT_PARTS, Recipe, slot
+
+RECIPES: dict[str, Recipe] = {
+    recipe.name: recipe
+    for recipe in (
+        grpo.GRPO,
+        dr_grpo.DR_GRPO,
+        rloo.RLOO,
+        reinforce_pp.REINFORCE_PP,
+        reinforce_pp.REINFORCE_PP_BASELINE,
+        dapo.DAPO,
+        gspo.GSPO,
+        gspo.GSPO_TOKEN,
+        gmpo.GMPO,
+        gdepo.GDEPO,
+        cppo.CPPO,
+        ha_dw.HA_DW,
+        rlrr.RLRR,
+        cispo.CISPO,
+        sapo.SAPO,
+        dual_clip.DUAL_CLIP,
+        tis.TIS,
+        top_entropy.TOP_ENTROPY,
+        gdpo.GDPO,
+        dapo.DYNAMIC_SAMPLING,
+        dapo.OVERLONG_PENALTY,
+        dapo.OVERLONG_FILTER,
+    )
+}
+
+
+def resolve(spec: Any, settings: Mapping[str, Mapping[str, Any]] | None = None) -> Method:
+    """The whole, configured and checked method that `spec` names.
+
+    Args:
+        spec: "a+b+FILE.py:NAME", a Method, a Recipe, a part or its class, or a list of those.
+        settings: `{PART: {SETTING: value}}`.
+
+    Raises:
+        UserError: for an unknown name, a bad setting, or parts that do not combine.
+    """
+    method = compose(recipes(spec)).configure(settings or {})
+    check_whole(method)
+    return method
+
+
+def recipes(spec: Any) -> list[Recipe]:
+    """The recipes that `spec` names. A user's object is a plug-in.
+
+    The exception is a whole Method, such as a result of `resolve`: unless a base is named, it is
+    the base, and is defined by the stages in which it differs from GRPO.
+    """
+    found = _read(spec)
+    require(found, "No method is given. Name one, such as grpo.")
+    exclusive = {stage for stage in Stage if stage.exclusive}
+    whole = [recipe for recipe in found if exclusive <= {part.stage for part in recipe.parts}]
+    if len(whole) != 1 or any(recipe.base for recipe in found):
+        return found
+    base = dataclasses.replace(whole[0], base=True, defines=whole[0].stages)
+    base = dataclasses.replace(base, parts=tuple(p for p in base.parts if p not in DEFAULT_PARTS))
+    return [base if recipe is whole[0] else recipe for recipe in found]
+
+
+def _read(spec: Any) -> list[Recipe]:
+    if isinstance(spec, str):
+        return [recipe for name in spec.split("+") for recipe in _look_up(name.strip())]
+    if isinstance(spec, list | tuple):
+        return [recipe for item in spec for recipe in _read(item)]
+    if isinstance(spec, Recipe):
+        return [spec]
+    if isinstance(spec, Method):
+        _check_distinct(spec)
+        return [Recipe(name=spec.name, parts=spec.parts, rewards=spec.rewards)]
+    part = _as_part(spec)
+    return [Recipe(name=part.name, parts=(part,))]
+
+
+def _look_up(name: str) -> list[Recipe]:
+    if names_file(name):
+        return _read(load_object(name))
+    if name not in RECIPES:
+        raise unknown("method", name, RECIPES)
+    return [RECIPES[name]]
+
+
+def _check_distinct(method: Method) -> None:
+    seen: dict[Stage | str, Part] = {}
+    for part in method.parts:
+        require(
+            slot(part) not in seen,
+            f"In {method.name}, {part.name} shares its name or its exclusive stage with another "
+            "part. Leave one out, or rename it.",
+        )
+        seen[slot(part)] = part
+
+
+def _as_part(spec: Any) -> Part:
+    if isinstance(spec, type) and issubclass(spec, Part):
+        try:
+            spec = spec()
+        except TypeError as error:
+            raise UserError(
+                f"{spec.__name__} cannot be made without arguments ({describe_failure(error)}). "
+                "Give every setting a default, or pass an instance."
+            ) from error
+    require(
+        isinstance(spec, Part) and hasattr(spec, "stage"),
+        f"{spec!r} is not a method. Give a name from `grpox methods`, a Method, or a subclass of "
+        "one of the kinds in grpox.core.parts, such as Transform.",
+    )
+    return spec
+
+
+def differences(a: Method, b: Method) -> list[str]:
+    """How two methods differ, in words, one line each. Parts that are off are left out."""
+    first, second = ({slot(part): part for part in method.active(Part)} for method in (a, b))
+    lines = []
+    for key, part in sorted({**first, **second}.items(), key=lambda item: item[1].stage):
+        left, right = first.get(key), second.get(key)
+        if left is None or right is None:
+            owner = b if left is None else a
+            lines.append(f"only {owner.name} has {describe(part)}")
+        elif type(left) is not type(right):
+            lines.append(f"{a.name} has {describe(left)} where {b.name} has {describe(right)}")
+        else:
+            lines += [
+                f"{part.name}.{setting} is {value} in {a.name} and {vars(right)[setting]} in {b.name}"
+                for setting, value in vars(left).items()
+                if value != vars(right)[setting]
+            ]
+    for one, other in ((a, b), (b, a)):
+        added = [reward for reward in one.rewards if reward not in other.rewards]
+        lines += [f"only {one.name} adds the reward {reward}" for reward in added]
+    return lines
+
+
+def describe(part: Part) -> str:
+    """A part's name, stage and settings in one line."""
+    settings = "".join(f", {name}={value}" for name, value in vars(part).items())
+    return f"{part.name} ({part.stage.name.lower()} stage{settings})"

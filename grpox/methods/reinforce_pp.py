@@ -1,0 +1,40 @@
+"""REINFORCE++: whiten(x) = (x - mean) / sqrt(max(var, 1e-8)) over all tokens of the batch."""
+
+from dataclasses import replace
+
+from grpox.core.parts import Stage
+from grpox.methods.parts import Advantage, Average, KlLoss, KlReward
+from grpox.methods.recipe import Recipe
+
+_WHITEN = Advantage(
+    baseline="batch_mean", scale="residual_std", ddof=0, eps=0.0, min_std=1e-4, level="token"
+)
+_OURS = (
+    "Token-mean averaging.",
+    "The only scored row of a larger group gets 0.",
+    "`advantage.level=completion` gives statistics that are not weighted by length.",
+)
+
+REINFORCE_PP = Recipe(
+    name="reinforce_pp",
+    parts=(KlReward(per_token=True), _WHITEN, Average(mode="token_mean")),
+    base=True,
+    defines=(Stage.ADVANTAGE,),
+    summary="Whitens returns over the batch's tokens; works with groups of 1",
+    paper="REINFORCE++, arXiv:2501.03262",
+    dimensions=("stability and efficiency", "advantage"),
+    evidence="Equations: the authors' code (OpenRLHF).",
+    ours=("No KL in the reward by default; OpenRLHF has beta 0.01.", *_OURS),
+)
+
+REINFORCE_PP_BASELINE = replace(
+    REINFORCE_PP,
+    name="reinforce_pp_baseline",
+    parts=(
+        replace(_WHITEN, baseline="group_then_batch_mean"),
+        KlLoss(estimator="k2"),
+        Average(mode="token_mean"),
+    ),
+    summary="Subtracts the group mean, then whitens over the batch's tokens",
+    ours=("No KL term by default; OpenRLHF's scripts have beta 1e-5.", *_OURS),
+)

@@ -1,0 +1,164 @@
+"""RLRR: rewards from ranks within the group. Equation numbers are a secondary source's."""
+
+from typing import Any, Literal
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+
+from grpox.core.batch import Array, Batch
+from grpox.core.parts import Context, Metrics, Need, Part, Stage, Transform
+from grpox.kernels.statistics import center, divide, share
+from grpox.methods.checks import check_not_negative, check_not_normalized_later, check_setting
+from grpox.methods.parts import Advantage
+from grpox.methods.recipe import Recipe
+
+
+def dense_ranks(keys: Array, mask: Array) -> Array:
+    """[..., G] ranks by [..., G, K] keys, compared left to right, lowest first (Eq. 6).
+
+    Equal keys share a rank, ranks have no gaps, and rows off the mask get 1.
+    """
+    chex.assert_shape(mask, keys.shape[:-1])
+    mine, theirs = keys[..., :, None, :], keys[..., None, :, :]
+    ahead = jnp.zeros((), bool)
+    for k in reversed(range(keys.shape[-1])):
+        ahead = jnp.where(theirs[..., k] == mine[..., k], ahead, theirs[..., k] < mine[..., k])
+    equal = (theirs == mine).all(-1) & mask[..., None, :]
+    first_of_its_key = mask & ~jnp.tril(equal, -1).any(-1)
+    return 1 + jnp.where(mask, (ahead & first_of_its_key[..., None, :]).sum(-1), 0)
+
+
+def hybrid_rewards(ranks: Array, correct: Array, tau: float) -> Array:
+    """HRR: s = c + tau tanh(r_max / r - 1) (Eq. 3)."""
+    chex.assert_equal_shape([ranks, correct])
+    return correct + tau * jnp.tanh((ranks.max(-1, keepdims=True) - ranks) / ranks)
+
+
+def pure_rewards(ranks: Array) -> Array:
+    """PRR: s = (r_max - r) / (r_max - 1), and 0 if r_max = 1 (Eq. 4)."""
+    worst = ranks.max(-1, keepdims=True)
+    return divide(worst - ranks, worst - 1)
+
+
+def clip_by_correctness(advantages: Array, correct: Array, xi_neg: float, xi_pos: float) -> Array:
+    """max(A, xi_neg) if correct, min(A, xi_pos) if wrong, and A if unknown (Eq. 5)."""
+    chex.assert_equal_rank([advantages, correct])
+    low, high = jnp.where(correct == 1, xi_neg, -jnp.inf), jnp.where(correct == 0, xi_pos, jnp.inf)
+    return jnp.clip(advantages, low, high)
+
+
+def _quality(batch: Batch, xp: Any) -> Array:
+    """The rewards of role "quality" plus any shaping; without such rewards, the shaped total."""
+    chosen = np.array([role == "quality" for role in batch.reward_roles])
+    if chosen.all() or not chosen.any():
+        return batch.rewards
+    weighted = batch.scores * batch.reward_weights
+    shaping = batch.rewards - xp.nansum(weighted, -1)
+    shaping = xp.where(abs(shaping) > 1e-6 * (1 + abs(batch.rewards)), shaping, 0)
+    rated = ~xp.isnan(weighted[..., chosen]).all(-1)
+    return xp.where(rated, xp.nansum(weighted[..., chosen], -1) + shaping, xp.nan)
+
+
+class Rlrr(Transform):
+    """Replaces rewards by a function of rank: correct first, then short, then of high quality.
+
+    Attributes:
+        mode: `auto` is `hrr` in groups whose correctness is known, and `prr` in others.
+        tau: the size of HRR's rank bonus.
+        length_bin: lengths within one bin tie. By default a quarter of the cap, at most 2048.
+        hierarchical: if false, ranks come from quality alone.
+    """
+
+    stage = Stage.SHAPE
+    order = 10  # After other shaping, which it ranks.
+    mode: Literal["auto", "hrr", "prr"] = "auto"
+    tau: float = 0.1
+    length_bin: int | None = None
+    hierarchical: bool = True
+
+    def needs(self) -> set[Need]:
+        needs = {Need.GROUP, Need.LENGTHS} if self.hierarchical else {Need.GROUP}
+        return needs | ({Need.CORRECTNESS} if self.mode == "hrr" else set())
+
+    def check(self, others: tuple[Part, ...]) -> None:
+        check_setting(self, "tau", 0 <= self.tau < 1, "at least 0 and below 1")
+        size = self.length_bin
+        check_setting(self, "length_bin", size is None or size >= 1, "at least 1")
+
+    def keys(self, batch: Batch, xp: Any = jnp) -> tuple[Array, Array]:
+        """[P, G, K] sort keys (wrong, length bin if correct, -quality), and the rows to rank.
+
+        `xp` is `numpy` on the host, where nothing should compile.
+        """
+        scored = batch.valid & ~xp.isnan(batch.rewards)
+        judged = scored & ~xp.isnan(batch.correct)
+        rows = xp.where(judged.any(-1, keepdims=True) | (self.mode == "hrr"), judged, scored)
+        quality = xp.round(_quality(batch, xp) * 1e6)  # Or float noise becomes a step in rank.
+        keys = [xp.where(xp.isnan(quality), xp.inf, -quality)]
+        if self.hierarchical:
+            size = self.length_bin or min(2048, max(1, batch.tokens.shape[-1] // 4))
+            right = batch.correct == 1
+            keys = [~right, xp.where(right, batch.lengths // size, 0), *keys]
+        return xp.stack(keys, -1), rows
+
+    def informative(self, batch: Batch) -> Array:
+        keys, rows = self.keys(batch, np)
+        first = keys[np.arange(len(rows)), rows.argmax(-1)]
+        ranks_differ = (rows & (keys != first[:, None]).any(-1)).any(-1)
+        return ranks_differ & (self.mode == "prr" or self.tau > 0)
+
+    def update(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any, Metrics]:
+        keys, rows = self.keys(batch)
+        ranks = dense_ranks(keys, rows).astype(batch.rewards.dtype)
+        hybrid = ~jnp.isnan(batch.correct) & (self.mode != "prr")
+        shaped = jnp.where(
+            hybrid, hybrid_rewards(ranks, batch.correct, self.tau), pure_rewards(ranks)
+        )
+        effective = (center(shaped, rows) != 0).any(-1)
+        metrics = {f"{self.name}/effective_groups": share(effective, batch.valid.any(-1))}
+        return batch.replace(rewards=jnp.where(rows, shaped, jnp.nan)), state, metrics
+
+
+class RlrrClip(Transform):
+    """Keeps a correct answer's advantage above xi_neg, and a wrong one's below xi_pos."""
+
+    stage = Stage.REWEIGHT
+    order = 20  # After any reweighting, so that the bounds hold.
+    enabled: bool = True
+    xi_neg: float = -0.001
+    xi_pos: float = 0.001
+
+    def active(self) -> bool:
+        return self.enabled
+
+    def check(self, others: tuple[Part, ...]) -> None:
+        check_setting(self, "xi_neg", self.xi_neg <= 0, "at most 0")
+        check_not_negative(self, "xi_pos")
+        check_not_normalized_later(self, others)
+
+    def update(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any, Metrics]:
+        shape = batch.advantages.shape
+        before = batch.advantages.reshape(*shape[:2], -1)
+        after = clip_by_correctness(before, batch.correct[..., None], self.xi_neg, self.xi_pos)
+        metrics = {f"{self.name}/clipped_share": share((after != before).any(-1), batch.scored)}
+        return batch.replace(advantages=after.reshape(shape)), state, metrics
+
+
+RLRR = Recipe(
+    name="rlrr",
+    parts=(Rlrr(), Advantage(scale="none"), RlrrClip()),
+    summary="Rewards by rank in the group, so that tied groups still teach",
+    paper="From Absolute to Relative, arXiv:2601.23058",
+    dimensions=("advantage", "length"),
+    evidence=(
+        "The problem and the idea: the paper's abstract and opening. All equations and defaults: "
+        "secondary (one third-party implementation), not checked against the paper."
+    ),
+    ours=(
+        "HRR where correctness is known, otherwise PRR by quality alone.",
+        "Quality is the shaped total, or the rewards of role `quality` plus any shaping.",
+        "The length bin is a quarter of the cap, up to the source's 2048 tokens.",
+        "Quality is rounded to 6 decimals; unknown quality ranks last in its class and bin.",
+    ),
+)
