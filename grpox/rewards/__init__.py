@@ -1,1 +1,1 @@
-"""Verifiers, users' reward functions and the host callback that runs them."""
+"""Rewards: built-in verifiers, and users' functions in TRL's and verl's conventions."""

@@ -1,0 +1,122 @@
+"""The built-in rewards. Each is a function of one completion."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from grpox.core.errors import require
+from grpox.core.example import Completion
+from grpox.rewards import answers, math_check
+from grpox.rewards.outcome import ABSTAINED, RIGHT, UNREADABLE, WRONG, Verdict
+
+
+def gsm8k(completion: Completion) -> Verdict:
+    """The number after the last `####` equals the reference."""
+    gold = answers.gold_number(completion.example.answer)
+    return _compare(answers.marked_number(completion.text), gold)
+
+
+def last_number(completion: Completion) -> Verdict:
+    """The last number equals the reference."""
+    gold = answers.gold_number(completion.example.answer)
+    return _compare(answers.last_number(completion.text), gold)
+
+
+def exact_match(completion: Completion) -> Verdict:
+    """The stripped text equals the reference."""
+    return _compare(completion.text.strip() or None, answers.gold_text(completion.example.answer))
+
+
+def final_answer(completion: Completion) -> Verdict:
+    """The stripped text after the last `=>` equals the reference."""
+    _, found, rest = completion.text.rpartition("=>")
+    given = rest.strip() if found else ""
+    return _compare(given or None, answers.gold_text(completion.example.answer))
+
+
+def math_pair(completion: Completion) -> tuple[str | None, str | None]:
+    """The answer and the reference, for a worker to compare."""
+    return answers.math_answer(completion.text), answers.math_gold(completion.example.answer)
+
+
+def think_format(completion: Completion) -> Verdict:
+    """The text opens with its only `<think>...</think>` block."""
+    text = completion.text.lstrip()
+    once = text.count("<think>") == text.count("</think>") == 1
+    return Verdict(float(once and text.startswith("<think>")))
+
+
+def number_format(completion: Completion, *, max_words: int = 4) -> Verdict:
+    """The completion is finished and holds one number, with only a few words beside it."""
+    rest, count = answers.NUMBER.subn(" ", completion.text.strip())
+    brief = len(re.findall(r"\w+", rest)) <= max_words and len(rest) <= 12 * (max_words + 1)
+    return Verdict(float(completion.finished and count == 1 and brief))
+
+
+def repetition(completion: Completion, *, ngram: int = 5) -> Verdict:
+    """2 * distinct n-grams / all n-grams - 1, over token ids; 1 if there is no n-gram.
+
+    GDEPO (arXiv:2601.06795) uses such a reward but gives no formula. This one is ours.
+    """
+    require(ngram >= 1, f"The reward 'repetition' needs an ngram of 1 or more, not {ngram}.")
+    ids = _ids(completion, "repetition")
+    grams = [tuple(ids[i : i + ngram]) for i in range(len(ids) - ngram + 1)]
+    return Verdict(2 * len(set(grams)) / len(grams) - 1 if grams else 1.0)
+
+
+def cosine_length(completion: Completion, *, max_tokens: int = 0) -> Verdict:
+    """cos(pi * tokens / max_tokens): 1 when empty and -1 at the cap.
+
+    GDEPO (arXiv:2601.06795) uses such a reward but gives no formula. This one is ours.
+    """
+    cap = max_tokens or completion.max_tokens
+    require(cap > 0, "The reward 'cosine_length' needs a cap: add ',kwargs.max_tokens=N' to it.")
+    return Verdict(math.cos(math.pi * min(len(_ids(completion, "cosine_length")) / cap, 1)))
+
+
+def _compare(given: Any, gold: Any) -> Verdict:
+    if gold is None:
+        return ABSTAINED
+    if given is None:
+        return UNREADABLE
+    return RIGHT if given == gold else WRONG
+
+
+def _ids(completion: Completion, name: str) -> list[int]:
+    require(
+        len(completion.ids) or not completion.text,
+        f"The reward {name!r} counts tokens, and this text has no token ids. Use it in training.",
+    )
+    return [int(token) for token in completion.ids]
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """A built-in reward.
+
+    Attributes:
+        function: gives a completion's verdict or, with `check`, the arguments for that.
+        verifier: it compares with the row's answer, and so knows what is correct.
+        check: the slow part, which runs in a worker under the time limit.
+        warm_up: what a worker runs before its first check.
+    """
+
+    function: Callable[..., Any]
+    verifier: bool = False
+    check: Callable[..., Verdict] | None = None
+    warm_up: Callable[[], None] | None = None
+
+
+BUILTINS = {
+    "gsm8k": Builtin(gsm8k, verifier=True),
+    "last_number": Builtin(last_number, verifier=True),
+    "math": Builtin(math_pair, verifier=True, check=math_check.check, warm_up=math_check.warm_up),
+    "exact_match": Builtin(exact_match, verifier=True),
+    "final_answer": Builtin(final_answer, verifier=True),
+    "think_format": Builtin(think_format),
+    "number_format": Builtin(number_format),
+    "repetition": Builtin(repetition),
+    "cosine_length": Builtin(cosine_length),
+}

@@ -1,0 +1,54 @@
+"""Runs async reward functions from ordinary code."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+
+class EventLoop:
+    """One loop for all calls, because async clients stay bound to the loop that first ran them."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def gather(self, awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
+        """Runs them concurrently: on this thread, unless it runs a loop already, as notebooks do."""
+        loop = self._loop = self._loop or asyncio.new_event_loop()
+        task = loop.create_task(all_or_none(awaitables))
+        if _inside_loop():
+            with ThreadPoolExecutor(1) as thread:
+                try:
+                    return thread.submit(loop.run_until_complete, task).result()
+                finally:
+                    loop.call_soon_threadsafe(task.cancel)
+        try:
+            return loop.run_until_complete(task)
+        finally:
+            if task.cancel():  # Interrupted: let the functions clean up.
+                loop.run_until_complete(asyncio.wait([task]))
+
+    def close(self) -> None:
+        """Closes the loop. A later call opens a new one."""
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.close()
+
+
+async def all_or_none(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Their results, awaited concurrently. If one fails, the others are cancelled."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _inside_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,225 @@
+"""Scores completions with a weighted set of rewards."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+import numpy as np
+
+from grpox.core.batch import Role
+from grpox.core.errors import UserError, require
+from grpox.core.example import Completion, Example
+from grpox.rewards import probe
+from grpox.rewards.callback import total_through_callback
+from grpox.rewards.conventions import TrainerState
+from grpox.rewards.correctness import WAY_OUT, Correctness, Unknown
+from grpox.rewards.event_loop import EventLoop
+from grpox.rewards.outcome import Outcome
+from grpox.rewards.pool import Pool
+from grpox.rewards.runners import make_runner, run_all
+from grpox.rewards.spec import Reward, as_reward, function_name
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The scores of n completions under K rewards. Arrays are float32.
+
+    Attributes:
+        values: [n, K] each reward's output; NaN where it abstained.
+        total: [n] their weighted sum; NaN if all that are not just logged abstained.
+        correct: [n] 1 or 0; NaN if unknown.
+        readable: [n] whether a built-in verifier could read an answer; NaN if none tried.
+        metrics: from `log_metric`, numeric keys of verl's dictionaries, time-outs and crashes.
+        columns: n values each, from `log_extra` and the other keys of verl's dictionaries.
+    """
+
+    values: np.ndarray
+    total: np.ndarray
+    correct: np.ndarray
+    readable: np.ndarray
+    metrics: dict[str, float]
+    columns: dict[str, list[Any]]
+
+
+class Scorer:
+    """A set of rewards, with the worker processes that they need. Close it, or use `with`.
+
+    Args:
+        rewards: anything that `as_reward` takes.
+        timeout_seconds: the limit for one completion in a worker.
+        workers: how many processes; by default one for each core, up to 8.
+
+    Attributes:
+        rewards: the K rewards.
+        names: their distinct names in metrics.
+        roles: their roles.
+        weights: [K] their weights; 0 for one that is only logged.
+    """
+
+    def __init__(
+        self, rewards: Sequence[Any], *, timeout_seconds: float = 5.0, workers: int | None = None
+    ) -> None:
+        require(0 < timeout_seconds < math.inf, "reward.timeout_seconds must be a number above 0.")
+        require(workers is None or workers >= 1, "reward.workers must be 1 or more, or None.")
+        given = (
+            rewards if isinstance(rewards, Sequence) and not isinstance(rewards, str) else [rewards]
+        )
+        self.rewards = tuple(map(as_reward, given))
+        require(
+            any(reward.role != "logged" for reward in self.rewards),
+            "No reward counts towards the total. Give one with --reward, such as --reward gsm8k.",
+        )
+        self.names = _distinct_names(self.rewards)
+        self._pool, self._loop = Pool(timeout_seconds, workers), EventLoop()
+        self._runners = [
+            make_runner(reward, name, self._pool)
+            for reward, name in zip(self.rewards, self.names, strict=True)
+        ]
+        self._correctness = Correctness(self._runners)
+        self.roles = cast(tuple[Role, ...], self._correctness.roles)
+        self._counted = np.array([role != "logged" for role in self.roles])
+        weights = [reward.weight for reward in self.rewards]
+        self.weights = np.where(self._counted, weights, 0).astype(np.float32)
+        self._why_correctness: str | None = None
+        self._trial: list[Outcome] = []
+
+    def score(
+        self, completions: Sequence[Completion], *, step: int = 0, max_steps: int = 0
+    ) -> Scores:
+        """Scores each completion once. `step` is what TRL functions read as `global_step`."""
+        outcomes = [Outcome() for _ in self._runners]
+        if not len(completions):
+            empty = np.zeros(0, np.float32)
+            return Scores(_table(outcomes)[0], empty, empty, empty, {}, {})
+
+        def compute() -> np.ndarray:
+            state = TrainerState(step, max_steps)
+            outcomes[:] = run_all(self._runners, completions, state, self._loop)
+            return _table(outcomes)[0]
+
+        total = total_through_callback(compute, len(completions), self.weights, self._counted)
+        require(not np.isinf(total).any(), "The rewards' sum overflows float32. Scale them down.")
+        values, stated, readable = _table(outcomes)
+        return Scores(
+            values=values,
+            total=total,
+            correct=self._correct(values, stated),
+            readable=self._correctness.readable(readable),
+            metrics=_metrics(outcomes),
+            columns=_columns(dict(zip(self.names, outcomes, strict=True))),
+        )
+
+    def probe(self, examples: Sequence[Example]) -> None:
+        """Raises a `UserError` if a reward is broken, or needs something that these rows lack."""
+        if len(examples):
+            self._trial = [probe.try_out(runner, examples, self._loop) for runner in self._runners]
+            self._check_correctness()
+
+    def require_correctness(self, why: str) -> None:
+        """Makes unknown correctness an error, now and in `score`. `why` names what needs it."""
+        self._why_correctness = why
+        self._check_correctness()
+
+    def unreadable_answers(self, examples: Sequence[Example]) -> list[Example]:
+        """The rows whose reference answer a built-in verifier cannot read, and so abstains on."""
+        verifiers = [runner for runner in self._runners if runner.verifier]
+        if not verifiers:
+            return []
+        blanks = [Completion(example, "") for example in examples]
+        values = _table(run_all(verifiers, blanks, TrainerState(), self._loop))[0]
+        return [examples[i] for i in np.flatnonzero(np.isnan(values).any(axis=1)).tolist()]
+
+    def close(self) -> None:
+        """Ends the workers."""
+        self._pool.close()
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_correctness(self) -> None:
+        try:
+            self._correctness.check()
+        except Unknown as cause:
+            self._refuse_if_required(cause)
+        if self._trial:
+            self._correct(*_table(self._trial)[:2])
+
+    def _correct(self, values: np.ndarray, stated: np.ndarray) -> np.ndarray:
+        try:
+            return self._correctness.read(values, stated).astype(np.float32)
+        except Unknown as cause:
+            self._refuse_if_required(cause)
+        return np.full(len(values), np.nan, np.float32)
+
+    def _refuse_if_required(self, cause: Unknown) -> None:
+        if self._why_correctness is not None:
+            raise UserError(
+                f"Correctness is needed ({self._why_correctness.rstrip('.')}), but {cause}. "
+                + WAY_OUT
+            ) from None
+
+
+def summarize(
+    names: Sequence[str], values: np.ndarray, correct: np.ndarray, readable: np.ndarray
+) -> dict[str, float]:
+    """Each reward's mean and sample std, accuracy, and the share with no readable answer.
+
+    NaNs are left out, and so is a key for which too few values are known.
+    """
+    summary = {}
+    for name, column in zip(names, np.reshape(values, (-1, len(names))).T, strict=True):
+        known = _known(column)
+        if known.size:
+            summary[f"rewards/{name}/mean"] = float(known.mean())
+        if known.size > 1:
+            summary[f"rewards/{name}/std"] = float(known.std(ddof=1))
+    for key, known in (("accuracy", _known(correct)), ("unreadable_ratio", 1 - _known(readable))):
+        if known.size:
+            summary[key] = float(known.mean())
+    return summary
+
+
+def _known(values: Any) -> np.ndarray:
+    values = np.asarray(values, np.float64)
+    return values[np.isfinite(values)]
+
+
+def _table(outcomes: Sequence[Outcome]) -> np.ndarray:
+    """[3, n, K] the verdicts' values, correctness and readability."""
+    verdicts = np.array([outcome.verdicts for outcome in outcomes], np.float32)
+    return verdicts.reshape(len(outcomes), -1, 3).T.copy()
+
+
+def _metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    logged: dict[str, list[float]] = {}
+    for outcome in outcomes:
+        for name, values in outcome.metrics.items():
+            logged.setdefault(name, []).extend(_known(values))
+    return {name: float(np.mean(values)) for name, values in logged.items() if values}
+
+
+def _columns(outcomes: Mapping[str, Outcome]) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    for name, outcome in outcomes.items():
+        for column, values in outcome.columns.items():
+            columns[f"{name}/{column}" if column in columns else column] = values
+    return columns
+
+
+def _distinct_names(rewards: Sequence[Reward]) -> tuple[str, ...]:
+    chosen = [reward.name for reward in rewards if reward.name]
+    require(len(set(chosen)) == len(chosen), f"Give each reward its own name, not {chosen}.")
+    names: list[str] = []
+    for reward in rewards:
+        name = base = reward.name or function_name(reward.function)
+        count = 1
+        while not reward.name and name in (*names, *chosen):
+            count += 1
+            name = f"{base}_{count}"
+        names.append(name)
+    return tuple(names)
