@@ -110,7 +110,7 @@ def _example(
     columns = dict(row)
     for alias, key in layout.aliases.items():
         columns[alias] = row[key]
-    is_plain = name == layout.aliases.get("prompt", "prompt") or name == "prompt"
+    is_plain = name is not None and name.strip().lower() == "prompt"
     if is_plain:
         columns.pop("prompt", None)
         columns.pop(layout.aliases.get("prompt", ""), None)
@@ -150,7 +150,10 @@ def _prompt_column(row: Mapping[str, Any], layout: _Layout, required: bool) -> s
 
 def _prompt(value: Any, name: str, required: bool) -> str | Messages:
     if isinstance(value, list | tuple) and value:
-        return [_message(item, name) for item in value]
+        messages = [_message(item, name) for item in value]
+        if required and not any(message.get("content") for message in messages):
+            raise UserError(f"the messages in {name!r} are empty. Fill them in or remove the row.")
+        return messages
     text = as_text(value) or ""
     if not isinstance(text, str):
         raise UserError(f"{name!r} must be text or a list of messages, not {value!r:.60}.")
@@ -163,7 +166,9 @@ def _message(item: Any, name: str) -> dict[str, Any]:
     if isinstance(item, dict | Mapping) and isinstance(item.get("role"), str):
         # Parquet gives each message every field that any message has, as null.
         message = {key: value for key, value in item.items() if value is not None}
-        if isinstance(message.get("content"), str | list) or "tool_calls" in message:
+        role = message["role"] = item["role"].strip().lower()
+        has_content = isinstance(message.get("content"), str | list) or "tool_calls" in message
+        if has_content and role.isascii() and role.isidentifier():
             return message
     raise UserError(
         f'each item of {name!r} must be a message like {{"role": "user", "content": "..."}}, '

@@ -7,12 +7,12 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from grpox.core.errors import UserError
-from grpox.core.example import Example
+from grpox.core.example import Example, Messages
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Examples(Sequence[Example]):
         revision: the commit of a hub data set.
         has_held_out: the source is a built-in task, with "validation" and "test" splits.
         default_rewards: names of built-in rewards that suit the answers.
-        max_prompt_bytes: a bound on every prompt, if one is known without reading the rows.
+        max_prompt_bytes: a bound on the text of every prompt, if all have the same `shape`.
         notes: what the user should be told about the rows.
     """
 
@@ -53,10 +53,14 @@ class Examples(Sequence[Example]):
 def survey(name: str, stream: Iterable[Example], fetch: Callable[[int], Example]) -> Examples:
     """Reads the stream once, so that every bad row is found before training starts."""
     digest = hashlib.sha256()
-    size = answered = marked = 0
+    size = answered = marked = widest = 0
+    shapes = set()
     first_unanswered = ""
     for example in stream:
         digest.update(content(example))
+        shape, text_bytes = shape_and_bytes(example.prompt, example.is_question)
+        shapes.add(shape)
+        widest = max(widest, text_bytes)
         size += 1
         answered += example.answer is not None
         marked += isinstance(example.answer, str) and "####" in example.answer
@@ -71,8 +75,25 @@ def survey(name: str, stream: Iterable[Example], fetch: Callable[[int], Example]
         fetch,
         digest.hexdigest(),
         default_rewards=("gsm8k",) if 2 * marked > answered else (),
+        max_prompt_bytes=widest if len(shapes) == 1 and None not in shapes else None,
         notes=(note,) if 0 < answered < size else (),
     )
+
+
+def shape_and_bytes(prompt: str | Messages, is_question: bool) -> tuple[Hashable, int]:
+    """What decides the fixed text around a prompt, and the size of the prompt's own text.
+
+    The shape is None if a message holds more than a role and text.
+    """
+    if isinstance(prompt, str):
+        return is_question, len(prompt.encode())
+    roles, size = [], 0
+    for message in prompt:
+        if len(message) != 2 or not isinstance(message.get("content"), str):
+            return None, 0
+        roles.append(message["role"])
+        size += len(message["content"].encode())
+    return tuple(roles), size
 
 
 def spool(name: str, stream: Iterable[Example]) -> Examples:

@@ -7,33 +7,32 @@ from typing import Any
 import numpy as np
 
 from grpox.core.example import Example, Messages
-from grpox.data.examples import Examples
+from grpox.data.examples import Examples, shape_and_bytes
 from grpox.data.prompt_format import PromptFormat
 
 UNKNOWN = np.iinfo(np.int32).max
 _SEAM_TOKENS = 4  # Where a message meets the text around it, that text may split differently.
 
 
-def upper_bounds(examples: Examples, count: int, fmt: PromptFormat, tokenizer: Any) -> np.ndarray:
-    """For the first `count` rows: the tokens of the fixed text, plus one for each byte of the row."""
-    overheads: dict[Any, int] = {}
+def upper_bounds(
+    examples: Examples, count: int, fmt: PromptFormat, tokenizer: Any, limit: int
+) -> np.ndarray:
+    """For the first `count` rows: the fixed text's tokens, plus one for each byte of the row.
 
-    def bound(example: Example, known_bytes: int | None = None) -> int:
-        body = fmt.body(example)
-        if isinstance(body, str):
-            shape: Any = example.is_question
-            size = known_bytes or len(body.encode())
-        elif all(len(m) == 2 and isinstance(m.get("content"), str) for m in body):
-            shape = tuple([message["role"] for message in body])
-            size = sum([len(message["content"].encode()) for message in body])
-        else:
-            return UNKNOWN
+    No row is read if the data set's own bound is within `limit`.
+    """
+    overheads: dict[Any, int] = {None: UNKNOWN}
+
+    def bound(example: Example, at_least: int = 0) -> int:
+        shape, size = shape_and_bytes(fmt.body(example), example.is_question)
         if shape not in overheads:
             overheads[shape] = _overhead(example, fmt, tokenizer)
-        return min(size + overheads[shape], UNKNOWN)
+        return min(max(size, at_least) + overheads[shape], UNKNOWN)
 
     if examples.max_prompt_bytes and not fmt.template:
-        return np.full(count, bound(examples[0], examples.max_prompt_bytes))
+        common = bound(examples[0], at_least=examples.max_prompt_bytes)
+        if common <= limit:
+            return np.full(count, common)
     return np.fromiter(map(bound, examples), np.int64, count)
 
 

@@ -27,7 +27,7 @@ class PromptSet:
         limit: use only the first so many rows.
 
     Attributes:
-        longest: no prompt has more tokens. It is exact for sets of up to 10,000 rows, cuts aside.
+        longest: no prompt has more tokens. It is exact up to 10,000 rows, unless some are cut.
         notes: what the user should be told, such as how many rows were dropped.
     """
 
@@ -102,7 +102,9 @@ class PromptSet:
 
     def _sizes(self) -> np.ndarray:
         """A bound for each row, which is exact wherever it passes the limit."""
-        sizes = lengths.upper_bounds(self.examples, len(self), self.format, self.tokenizer)
+        sizes = lengths.upper_bounds(
+            self.examples, len(self), self.format, self.tokenizer, self._max_tokens
+        )
         measured = sizes > self._max_tokens
         measured[np.argsort(-sizes, kind="stable")[:64]] = True
         sizes[measured] = self._measure(np.flatnonzero(measured))

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from grpox.core.errors import UserError
-from grpox.data.files.json_rows import json_rows
-from grpox.data.files.parquet_rows import parquet_rows
-from grpox.data.files.table_rows import table_rows
+from grpox.data.files import json_rows, parquet_rows, table_rows
 from grpox.data.files.text import Row, Text
 
 _JSON = {".json", ".jsonl", ".ndjson"}
@@ -54,9 +52,9 @@ def _rows(stream: IO[bytes], name: str, expected: Iterable[str]) -> Iterator[Row
             raise UserError(f"{name} is {what}.")
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if head.startswith(b"PAR1") or suffix == ".parquet":
-        return parquet_rows(stream, name)
+        return parquet_rows.read(stream, name)
     text = Text(stream, name, head)
     starts_as_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
     if suffix in _JSON or (starts_as_json and suffix not in _TABLE):
-        return json_rows(text)
-    return table_rows(text, expected)
+        return json_rows.read(text)
+    return table_rows.read(text, expected)

@@ -13,7 +13,7 @@ _CHUNK = 1 << 20
 _TOKEN = re.compile(r"[^\s\ufeff\x1a]")  # Joined files have marks and end-of-file bytes inside.
 
 
-def json_rows(text: Text) -> Iterator[Row]:
+def read(text: Text) -> Iterator[Row]:
     scanner = _Scanner(text)
     if scanner.peek() == "{":
         origin, first = scanner.row()

@@ -7,7 +7,7 @@ from grpox.core.errors import UserError
 from grpox.data.files.text import Row
 
 
-def parquet_rows(stream: IO[bytes], name: str) -> Iterator[Row]:
+def read(stream: IO[bytes], name: str) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 

@@ -25,7 +25,7 @@ class _Header(NamedTuple):
     padded: bool  # A space follows each delimiter.
 
 
-def table_rows(text: Text, expected: Iterable[str]) -> Iterator[Row]:
+def read(text: Text, expected: Iterable[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     known = USUAL_NAMES | {plain_name(name) for name in expected}
     lines = _lines(text)

@@ -64,7 +64,8 @@ class Text:
                 f"{self.name} is damaged at or after line {self._line}: {error}. Save it as UTF-8."
             ) from None
         if "\0" in text:
-            raise self._not_text(text, text.index("\0"))
+            origin = self._origin_in(text, text.index("\0"))
+            raise UserError(f"{origin} has a NUL byte: the file is damaged or is not text.")
         if not text.isascii():
             text = self._beyond_ascii(text)
         self._line += text.count("\n")
@@ -89,6 +90,9 @@ class Text:
             )
         return text.encode("ascii", "surrogateescape").decode("cp1252")
 
+    def _origin_in(self, text: str, position: int) -> str:
+        return self.origin(self._line + text.count("\n", 0, position))
+
     def _not_text(self, text: str, position: int) -> UserError:
-        origin = self.origin(self._line + text.count("\n", 0, position))
+        origin = self._origin_in(text, position)
         return UserError(f"{origin}: the text's encoding is unknown or mixed. Save it as UTF-8.")
