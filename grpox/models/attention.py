@@ -1,0 +1,45 @@
+"""Causal attention for the training pass and the prefill."""
+
+import jax
+import jax.numpy as jnp
+
+from grpox.models.layers import contract
+
+MASKED = -1e30  # Finite, so that a padding query that sees no key gives no NaN.
+# Queries are taken in blocks beyond this many scores, which keeps memory linear in the length.
+_MAX_SCORES = 2**25
+
+
+def causal_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, dtype: str
+) -> jax.Array:
+    """Attention in which the T queries stand at the last T of the K keys.
+
+    Args:
+        q: [N, T, heads, dim], already scaled.
+        k: [N, K, kv_heads, dim].
+        v: like `k`.
+        visible: [N, K] False at padding.
+        dtype: the type of matmul inputs.
+    """
+    rows, steps, heads, dim = q.shape
+    keys, kv_heads = k.shape[1:3]
+    k, v = jnp.swapaxes(k, 1, 2), jnp.swapaxes(v, 1, 2)
+
+    def block(q: jax.Array, place: jax.Array) -> jax.Array:
+        grouped = q.reshape(rows, -1, kv_heads, heads // kv_heads, dim).transpose(0, 2, 3, 1, 4)
+        scores = contract("nhgtd,nhkd->nhgtk", grouped, k, dtype)
+        seen = visible[:, None, None, None, :] & (jnp.arange(keys) <= place[:, None])
+        weights = jax.nn.softmax(jnp.where(seen, scores, MASKED))
+        out = contract("nhgtk,nhkd->nhgtd", weights, v, dtype)
+        return out.transpose(0, 3, 1, 2, 4).reshape(q.shape)
+
+    places = jnp.arange(keys - steps, keys)
+    blocks = min(steps, -(-rows * heads * steps * keys // _MAX_SCORES))
+    if blocks == 1:
+        return block(q, places)
+    spare = -steps % blocks
+    q = jnp.pad(q, ((0, 0), (0, spare), (0, 0), (0, 0))).reshape(rows, blocks, -1, heads, dim)
+    inputs = jnp.swapaxes(q, 0, 1), jnp.pad(places, (0, spare)).reshape(blocks, -1)
+    out = jax.lax.map(lambda xs: jax.checkpoint(block)(*xs), inputs)
+    return jnp.swapaxes(out, 0, 1).reshape(rows, -1, heads, dim)[:, :steps]

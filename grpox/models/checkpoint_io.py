@@ -1,0 +1,169 @@
+"""Weights from and to the safetensors files of Transformers and PEFT."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from grpox.core.errors import UserError, require
+from grpox.models import lora, sharding
+from grpox.models.architecture import PROJECTIONS, Architecture
+from grpox.models.decoder import Weights
+from grpox.models.source import ModelSource, read_json, write_json
+
+_MODULES = {
+    "embed": "model.embed_tokens",
+    "head": "lm_head",
+    "norm": "model.norm",
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    **{name: f"self_attn.{name}" for name in ("q_norm", "k_norm")},
+    **{name: f"self_attn.{name}_proj" for name in PROJECTIONS[:4]},
+    **{name: f"mlp.{name}_proj" for name in PROJECTIONS[4:]},
+}
+_SUFFIXES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
+_SHARD_BYTES = 2 * 2**30
+
+
+def _stored_names(name: str, layers: int) -> list[str]:
+    """What PyTorch calls a weight: one name per layer for a stacked one."""
+    if not name.startswith("layers/"):
+        return [_MODULES[name.split("/")[0]] + ".weight"]
+    _, module, kind = name.split("/")
+    prefix = "base_model.model." if lora.is_adapter(name) else ""
+    suffix = _SUFFIXES.get(kind, "weight")
+    return [f"{prefix}model.layers.{i}.{_MODULES[module]}.{suffix}" for i in range(layers)]
+
+
+def load_weights(source: ModelSource, mesh: jax.sharding.Mesh) -> Weights:
+    """A model's weights in float32. Each device's part is read straight from the files."""
+    with _open(source.weight_files()) as tensors:
+        return _load(tensors, source.arch.shapes, source.arch.layers, mesh, source.name)
+
+
+def adapter_settings(folder: str) -> tuple[int, float]:
+    """The rank and alpha of a PEFT LoRA adapter."""
+    config = read_json(Path(folder) / "adapter_config.json")
+    extras = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+    used = [key for key in (*extras, "layers_to_transform") if config.get(key)]
+    require(
+        config.get("peft_type") == "LORA" and not used,
+        f"{folder} is not a plain LoRA adapter ({', '.join(used) or config.get('peft_type')}). "
+        "Merge it into its base model with PEFT, and give the result as --model.",
+    )
+    return config["r"], float(config["lora_alpha"])
+
+
+def load_adapter(folder: str, arch: Architecture, mesh: jax.sharding.Mesh) -> Weights:
+    """A PEFT adapter's weights, for the projections that it covers."""
+    rank, _ = adapter_settings(folder)
+    every = jax.eval_shape(lambda: lora.init(arch, rank, jax.random.key(0)))
+    with _open([Path(folder) / "adapter_model.safetensors"]) as tensors:
+        shapes = {n: w.shape for n, w in every.items() if _stored_names(n, 1)[0] in tensors}
+        unused = set(tensors) - {key for n in shapes for key in _stored_names(n, arch.layers)}
+        require(not unused, f"{folder} adapts {min(unused, default='')}, which is not supported.")
+        return _load(tensors, shapes, arch.layers, mesh, folder)
+
+
+@contextlib.contextmanager
+def _open(files: list[Path]) -> Iterator[dict[str, Any]]:
+    with contextlib.ExitStack() as stack:
+        tensors = {}
+        for file in files:
+            try:
+                opened = stack.enter_context(safetensors.safe_open(file, framework="numpy"))
+            except (OSError, safetensors.SafetensorError) as error:
+                raise UserError(f"Cannot read {file}: {error}. Fetch or save it again.") from None
+            tensors |= {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+        yield tensors
+
+
+def _load(
+    tensors: Mapping[str, Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    layers: int,
+    mesh: jax.sharding.Mesh,
+    origin: str,
+) -> Weights:
+    def read(name: str, index: Any) -> np.ndarray:
+        index = tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, shapes[name], strict=True))
+        keys = _stored_names(name, layers)
+        if not name.startswith("layers/"):
+            return tensors[keys[0]][index].astype(np.float32)
+        # PyTorch stores a matrix as [output, input].
+        return np.stack([tensors[key][index[:0:-1]].T for key in keys]).astype(np.float32)
+
+    for name, shape in shapes.items():
+        expected = list(shape[:0:-1] if name.startswith("layers/") else shape)
+        for key in _stored_names(name, layers):
+            require(key in tensors, f"{origin} has no tensor {key}, which its config calls for.")
+            found = tensors[key].get_shape()
+            require(found == expected, f"{origin}: {key} is {found}; its config says {expected}.")
+    return {
+        name: jax.make_array_from_callback(
+            shape, sharding.of_weight(mesh, name, shape), functools.partial(read, name)
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def _stored(name: str, weight: jax.Array, layers: int, dtype: str) -> dict[str, np.ndarray]:
+    array = np.asarray(weight).astype(dtype, copy=False)
+    parts = [layer.T for layer in array] if name.startswith("layers/") else [array]
+    names = _stored_names(name, layers)
+    return {key: np.ascontiguousarray(part) for key, part in zip(names, parts, strict=True)}
+
+
+def save_model(
+    source: ModelSource, weights: Weights, lora_scale: float, out: Path, dtype: str = "float32"
+) -> None:
+    """Writes a Transformers checkpoint with any adapter merged in, one shard at a time."""
+    source.save_description(out)
+    config = read_json(out / "config.json") | {"dtype": dtype}
+    write_json(out / "config.json", config | ({"torch_dtype": dtype} if "torch_dtype" in config else {}))
+    shards: list[list[str]] = [[]]
+    for name in source.arch.shapes:
+        if sum(weights[n].nbytes for n in shards[-1]) >= _SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(name)
+    files, size = {}, 0
+    for number, names in enumerate(shards, 1):
+        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file, tensors = f"model{suffix}.safetensors", {}
+        for name in names:
+            merged = lora.merged_weight(weights, name, lora_scale)
+            tensors |= _stored(name, merged, source.arch.layers, dtype)
+        safetensors.numpy.save_file(tensors, out / file, metadata={"format": "pt"})
+        files |= dict.fromkeys(tensors, file)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        write_json(out / "model.safetensors.index.json", index)
+
+
+def save_adapter(
+    source: ModelSource, adapter: Weights, lora_scale: float, base: str, out: Path
+) -> None:
+    """Writes a PEFT adapter folder, with the tokenizer beside it."""
+    source.save_description(out)
+    (out / "config.json").unlink()  # With one, Transformers would look for full weights here.
+    tensors = {}
+    for name, weight in adapter.items():
+        tensors |= _stored(name, weight, source.arch.layers, "float32")
+    safetensors.numpy.save_file(tensors, out / "adapter_model.safetensors", {"format": "pt"})
+    rank = next(w.shape[-1] for name, w in adapter.items() if name.endswith("lora_a"))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": lora_scale * rank,
+        "target_modules": sorted({name.split("/")[1] + "_proj" for name in adapter}),
+    }
+    write_json(out / "adapter_config.json", config)

@@ -1,0 +1,117 @@
+"""The Flax layers of a decoder. Weights and activations are float32; matmul inputs are `dtype`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpox.models.architecture import Architecture
+
+Rotation = tuple[jax.Array, jax.Array]
+# Queries, keys and values, each [..., heads, head_dim], to the output and whatever is to be kept.
+Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+
+
+def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+    """An einsum with inputs in `dtype` and a float32 result."""
+    # Left to their default, TPUs and GPUs round float32 inputs too.
+    precision = "highest" if dtype == "float32" else None
+    a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def matmul(x: jax.Array, kernel: jax.Array, dtype: str) -> jax.Array:
+    """x @ kernel. Unlike autodiff's, both backward matmuls take `dtype` and give float32."""
+    return contract("...i,io->...o", x, kernel, dtype)
+
+
+def _matmul_forward(x: jax.Array, kernel: jax.Array, dtype: str) -> tuple[jax.Array, Any]:
+    # Kept transposed: a CPU is slow at contracting over the rows of both operands.
+    return matmul(x, kernel, dtype), (jnp.swapaxes(x, -1, -2).astype(dtype), kernel)
+
+
+def _matmul_backward(dtype: str, kept: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x_t, kernel = kept
+    d_kernel = contract("dim,dmo->io", x_t, g, dtype)
+    return contract("...o,io->...i", g, kernel, dtype), d_kernel.astype(kernel.dtype)
+
+
+matmul.defvjp(_matmul_forward, _matmul_backward)
+
+
+def rotation(arch: Architecture, positions: jax.Array) -> Rotation:
+    """Cosines and sines of the rotary embedding, each [..., 1, head_dim / 2]."""
+    exponents = np.arange(0, arch.head_dim, 2, dtype=np.float32) / arch.head_dim
+    frequencies = 1 / np.float32(arch.rope_theta) ** exponents
+    if scaling := arch.rope_scaling:
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
+        low, high = scaling.low_freq_factor, scaling.high_freq_factor
+        fast = np.clip((turns - low) / (high - low), 0, 1)
+        frequencies = frequencies * (fast + (1 - fast) / scaling.factor)
+    angles = positions[..., None, None] * frequencies.astype(np.float32)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: jax.Array, by: Rotation) -> jax.Array:
+    """Turns each pair (x[i], x[i + head_dim / 2]), which is Transformers' pairing."""
+    (cos, sin), (a, b) = by, jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+class RMSNorm(nn.Module):
+    """scale * x / sqrt(mean(x^2) + eps)."""
+
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * scale
+
+
+class Projection(nn.Module):
+    """A linear map on [shards, tokens, width], with a bias and a LoRA adapter if it has them."""
+
+    dtype: str
+    lora_scale: float
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weights = self.variables["params"]
+        if "kernel_t" in weights:  # The sampler's layout.
+            y = contract("...i,oi->...o", x, weights["kernel_t"], self.dtype)
+        else:
+            y = matmul(x, weights["kernel"], self.dtype)
+        if "lora_a" in weights:
+            low = matmul(x, weights["lora_a"], self.dtype)
+            y += matmul(self.lora_scale * low, weights["lora_b"], self.dtype)
+        return y + weights["bias"] if "bias" in weights else y
+
+
+class Block(nn.Module):
+    """One layer. The caller supplies attention, and so decides which token sees which."""
+
+    arch: Architecture
+    dtype: str
+    lora_scale: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, by: Rotation, attend: Attend) -> tuple[jax.Array, Any]:
+        def project(name: str, x: jax.Array) -> jax.Array:
+            return Projection(self.dtype, self.lora_scale, name=name)(x)
+
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            return RMSNorm(self.arch.norm_eps, name=name)(x)
+
+        h = norm("attention_norm", x)
+        q, k, v = (project(name, h).reshape(*x.shape[:2], -1, self.arch.head_dim) for name in "qkv")
+        if self.arch.qk_norm:
+            q, k = norm("q_norm", q), norm("k_norm", k)
+        h, kept = attend(rotate(q, by) * self.arch.head_dim**-0.5, rotate(k, by), v)
+        x += project("o", h.reshape(*x.shape[:2], -1))
+        h = norm("mlp_norm", x)
+        return x + project("down", nn.silu(project("gate", h)) * project("up", h)), kept

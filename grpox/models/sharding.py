@@ -1,0 +1,116 @@
+"""The mesh, and how every array is laid over it.
+
+Rows are split over `data` and `fsdp` together. Weights are split over `fsdp` along the hidden
+width, and over `tensor` along heads, the MLP's width and the vocabulary. The sampler's weights are
+split over `tensor` alone, so that decoding gathers no weights.
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from grpox.core.errors import require
+from grpox.models.architecture import Architecture
+
+AnyMesh = Mesh | AbstractMesh
+AXES = ("data", "fsdp", "tensor")
+ROWS = ("data", "fsdp")
+
+_WIDENS = dict.fromkeys(("q", "k", "v", "gate", "up"), ("fsdp", "tensor"))
+_INPUT_OUTPUT = _WIDENS | dict.fromkeys(("o", "down"), ("tensor", "fsdp"))
+
+
+def mesh_shape(
+    arch: Architecture, devices: int, data: int | None, fsdp: int | None, tensor: int
+) -> tuple[int, int, int]:
+    """Sizes of the three axes. One left open takes the remaining devices; `fsdp` if both are."""
+    if fsdp is None:
+        data = data or 1
+        fsdp = max(1, devices // (data * tensor))
+    data = data or max(1, devices // (fsdp * tensor))
+    require(
+        data * fsdp * tensor <= devices,
+        f"The mesh is data={data} x fsdp={fsdp} x tensor={tensor}, but there are {devices} "
+        f"devices. Choose sizes whose product is {devices}, such as mesh.data=1, "
+        f"mesh.fsdp={devices}, mesh.tensor=1.",
+    )
+    fits = [n for n in range(1, devices + 1) if not (arch.kv_heads % n or arch.intermediate % n)]
+    require(
+        tensor in fits,
+        f"mesh.tensor={tensor} does not divide the model's {arch.kv_heads} key-value heads and "
+        f"MLP width of {arch.intermediate}. These would: {', '.join(map(str, fits))}.",
+    )
+    return data, fsdp, tensor
+
+
+def make_mesh(shape: tuple[int, int, int]) -> Mesh:
+    """A mesh on the first devices, on which the compiler chooses the collectives."""
+    devices = jax.devices()[: math.prod(shape)]
+    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices)
+
+
+def row_shards(mesh: AnyMesh) -> int:
+    """Into how many parts the rows are split."""
+    return math.prod(mesh.shape[axis] for axis in ROWS)
+
+
+def by_rows(mesh: AnyMesh, *rest: str | None) -> NamedSharding:
+    """For an array whose first axis has one entry per row shard."""
+    return NamedSharding(mesh, P(ROWS, *rest))
+
+
+def replicated(mesh: AnyMesh) -> NamedSharding:
+    """For an array that every device holds whole."""
+    return NamedSharding(mesh, P())
+
+
+def of_weight(mesh: AnyMesh, name: str, shape: tuple[int, ...], fsdp: bool = True) -> NamedSharding:
+    """The sharding of one weight. An axis that does not divide a width leaves it whole."""
+    *_, owner, kind = "", *name.split("/")
+    inputs, outputs = _INPUT_OUTPUT.get(owner, (None, None))
+    axes = {
+        "embed": ("tensor", "fsdp"),
+        "head": ("tensor", "fsdp"),
+        "kernel": (inputs, outputs),
+        "kernel_t": (outputs, inputs),
+        "lora_a": (inputs, None),
+        "lora_b": (None, outputs),
+    }.get(kind, ())[: len(shape)]
+    spec = [
+        axis if axis and size % mesh.shape[axis] == 0 and (fsdp or axis != "fsdp") else None
+        for axis, size in zip(reversed(axes), reversed(shape), strict=False)
+    ]
+    return NamedSharding(mesh, P(*[None] * (len(shape) - len(spec)), *reversed(spec)))
+
+
+def of_tree(mesh: AnyMesh, tree: Any, fsdp: bool = True) -> Any:
+    """Shardings for weights, or for any tree that holds arrays under their names, as optax's do."""
+
+    def of_leaf(path: Any, leaf: Any) -> NamedSharding:
+        name = str(getattr(path[-1], "key", "")) if path else ""
+        return of_weight(mesh, name, leaf.shape, fsdp)
+
+    return jax.tree.map_with_path(of_leaf, tree)
+
+
+def abstract(mesh: AnyMesh, tree: Any) -> Any:
+    """The shapes of a tree with their shardings, for restoring or lowering."""
+    return jax.tree.map(
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+        tree,
+        of_tree(mesh, tree),
+    )
+
+
+def put(tree: Any, sharding: NamedSharding) -> Any:
+    """Host arrays, the same on every process, as device arrays."""
+
+    def put_leaf(leaf: Any) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+    return jax.tree.map(put_leaf, tree)

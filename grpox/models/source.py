@@ -1,0 +1,152 @@
+"""Finds a model's files, on the hub or in a folder, and reads all but its weights."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from grpox.core.errors import UserError, require
+from grpox.models.architecture import Architecture
+
+_DESCRIPTION_FILES = ("config.json", "generation_config.json", "tokenizer*", "vocab.json")
+_DESCRIPTION_FILES += ("merges.txt", "special_tokens_map.json", "added_tokens.json", "*.jinja")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    """A Transformers checkpoint folder.
+
+    Attributes:
+        name: a hub id, or the folder's absolute path.
+        folder: holds at least the config and the tokenizer.
+        revision: the commit, for a hub model.
+        stop_ids: every token that ends an answer.
+    """
+
+    name: str
+    folder: Path
+    revision: str | None
+    arch: Architecture
+    tokenizer: Any
+    stop_ids: tuple[int, ...]
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded first if need be."""
+        if self.revision:
+            _download(self.name, self.revision, ("model*.safetensors", "*.safetensors.index.json"))
+        index, names = self.folder / "model.safetensors.index.json", ["model.safetensors"]
+        if index.exists() and not (self.folder / names[0]).exists():
+            names = sorted(set(read_json(index)["weight_map"].values()))
+        for name in names:
+            require(
+                (self.folder / name).is_file(),
+                f"{self.name} has no {name}. Weights load from safetensors only; Transformers' "
+                "save_pretrained writes them.",
+            )
+        return [self.folder / name for name in names]
+
+    def fingerprint(self) -> str:
+        """A SHA-256 over the SHA-256 of each weight file."""
+        digest = hashlib.sha256()
+        for file in self.weight_files():
+            blob = file.resolve().name
+            if self.revision and len(blob) == 64:  # The hub's cache names a file by its hash.
+                digest.update(blob.encode())
+            else:
+                with file.open("rb") as stream:
+                    digest.update(hashlib.file_digest(stream, "sha256").hexdigest().encode())
+        return digest.hexdigest()
+
+    def save_description(self, out: Path, chat_template: str | None = None) -> None:
+        """Writes the config, tokenizer, chat template and stop ids: all but the weights."""
+        out.mkdir(parents=True, exist_ok=True)
+        for pattern in _DESCRIPTION_FILES:
+            for file in self.folder.glob(pattern):
+                shutil.copyfile(file, out / file.name)
+        if chat_template:
+            (out / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+        generation = out / "generation_config.json"
+        settings = read_json(generation) if generation.exists() else {}
+        settings.pop("_from_model_config", None)
+        write_json(generation, settings | {"eos_token_id": list(self.stop_ids)})
+
+
+def find_model(name: str, revision: str | None = None) -> ModelSource:
+    """The model in a folder or under a hub id. No weights are read and no remote code runs."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        folder = folder.resolve()
+        name, revision = str(folder), None
+    else:
+        require(
+            not name.startswith((".", "/", "~")) and name.count("/") < 2 and not folder.exists(),
+            f"There is no model folder {name}. Give a folder with config.json, or a hub id.",
+        )
+        folder = _download(name, revision, _DESCRIPTION_FILES)
+        revision = folder.name
+    require(
+        (folder / "config.json").is_file(),
+        f"{name} has no config.json, so it is not a Transformers checkpoint. "
+        "For a LoRA adapter, give its base as --model and the adapter as model.adapter.",
+    )
+    arch = Architecture.from_config(read_json(folder / "config.json"))
+    return describe(name, folder, revision, arch, _load_tokenizer(name, folder))
+
+
+def describe(
+    name: str, folder: Path, revision: str | None, arch: Architecture, tokenizer: Any
+) -> ModelSource:
+    """Adds the stop ids: the tokenizer's EOS, and those of both config files."""
+    ids = [tokenizer.eos_token_id]
+    for file in (folder / "generation_config.json", folder / "config.json"):
+        found = read_json(file).get("eos_token_id") if file.exists() else None
+        ids += found if isinstance(found, list) else [found]
+    stop_ids = tuple(dict.fromkeys(i for i in ids if i is not None))
+    require(stop_ids, f"{name} names no end-of-sequence token. Set eos_token_id in config.json.")
+    require(
+        len(tokenizer) <= arch.vocab,
+        f"The tokenizer of {name} has {len(tokenizer)} tokens, but the model only {arch.vocab}.",
+    )
+    return ModelSource(name, folder, revision, arch, tokenizer, stop_ids)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file of a checkpoint."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    """Writes a JSON file of a checkpoint."""
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def _load_tokenizer(name: str, folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    require(
+        any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")),
+        f"{name} has no tokenizer files. Add them with the tokenizer's save_pretrained.",
+    )
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        raise UserError(f"Cannot load the tokenizer of {name}: {error}") from error
+
+
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    import huggingface_hub
+
+    try:
+        files = list(patterns)
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
+    except Exception as error:  # The hub's client raises OS, value and HTTP errors alike.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"{name} is not a folder, and cannot be fetched from the Hugging Face hub: {cause}\n"
+            "Check the name and the network. A gated model needs `hf auth login`."
+        ) from error

@@ -1,0 +1,195 @@
+"""The sampler's compiled programs: prefill, the decode loop, and resizing its state."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from grpox.core.batch import Array
+from grpox.models import lora, sharding
+from grpox.models.attention import MASKED
+from grpox.models.decoder import Decoder, Weights, embed, head, stacked_layers
+from grpox.models.layers import contract, rotation
+from grpox.policies.draw import draw
+from grpox.policies.packing import Pack
+from grpox.policies.scoring import hidden_states
+
+Cache = list[tuple[jax.Array, jax.Array]]  # Keys and values by layer: [D, rows, heads, steps, dim].
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """What stays the same while D shards of N rows are decoded, for B prompts of G rows each.
+
+    Attributes:
+        cells: [D, N] each row's place among the B * G.
+        members: [D, B, G] the inverse: each place's row, or any row once its own has gone.
+        prompt_visible: [D, B, S].
+        first_positions: [D, N].
+        serials: [D, N] numbers that the rows' random keys derive from.
+    """
+
+    cells: Array
+    members: Array
+    prompt_visible: Array
+    first_positions: Array
+    serials: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What decoding changes, with room for C steps. `drawn`: [D, N, C] ids, log-probs, entropies."""
+
+    cache: Cache
+    drawn: tuple[Array, Array, Array]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def sampling_weights(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights) -> dict[str, Any]:
+    """The weights as the decode loop wants them: merged, cast, and one array per layer.
+
+    Slicing a layer from a stack would copy it at every token.
+    """
+    weights = lora.merge(weights, decoder.lora_scale)
+    layers: list[Weights] = [{} for _ in range(decoder.arch.layers)]
+    for name, stack in stacked_layers(weights).items():
+        for index, layer in enumerate(layers):
+            if name.endswith("kernel"):
+                layer[name + "_t"] = stack[index].T.astype(decoder.dtype)
+            else:
+                layer[name] = stack[index]
+    tables = {name: weights[name].astype(decoder.dtype) for name in {"embed", "head"} & {*weights}}
+    result = {**tables, "norm/scale": weights["norm/scale"], "layers": layers}
+    return jax.lax.with_sharding_constraint(result, sharding.of_tree(mesh, result, fsdp=False))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def prefill(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights, pack: Pack) -> Cache:
+    """The keys and values of a pack's prompts, once for all rows of a group."""
+    _, kept = hidden_states(decoder, mesh, weights, pack)
+    keys, values = (jnp.swapaxes(x, 3, 4).astype(decoder.dtype) for x in kept)
+    return _constrain(mesh, list(zip(keys, values, strict=True)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def empty_state(decoder: Decoder, mesh: sharding.AnyMesh, rows: int, steps: int) -> State:
+    """Room for `rows` per shard and `steps`."""
+    arch, shape = decoder.arch, (sharding.row_shards(mesh), rows)
+    zeros = jnp.zeros((*shape, arch.kv_heads, steps, arch.head_dim), decoder.dtype)
+    floats = jnp.zeros((*shape, steps))
+    return _constrain(mesh, State([(zeros, zeros)] * arch.layers, (floats.astype(int), floats, floats)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def resize(mesh: sharding.AnyMesh, state: State, keep: jax.Array, steps: int) -> State:
+    """The state of the [D, N'] rows in `keep`, with room for `steps`."""
+
+    def change(x: jax.Array) -> jax.Array:
+        axis = 3 if x.ndim == 5 else 2
+        room = [(0, steps - n if i == axis else 0) for i, n in enumerate(x.shape)]
+        return jnp.pad(jax.vmap(lambda shard, rows: shard[rows])(x, keep), room)
+
+    return _constrain(mesh, jax.tree.map(change, state))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnames="state")
+def decode(
+    decoder: Decoder,
+    mesh: sharding.AnyMesh,
+    top_k: int,
+    top_p: float,
+    *,
+    weights: dict[str, Any],
+    prompt_cache: Cache,
+    rows: Rows,
+    state: State,
+    last: jax.Array,
+    running: jax.Array,
+    span: tuple[jax.Array, jax.Array],
+    few: jax.Array,
+    key: jax.Array,
+    temperature: jax.Array,
+    stop_ids: jax.Array,
+) -> tuple[State, Any]:
+    """Decodes over a span of steps, or until no shard has more than `few` rows running.
+
+    `last` [D, N] holds the tokens to feed first. Returns the state and, for the host, the step
+    reached and what has been drawn.
+    """
+    keys = jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, key)))(rows.serials)
+
+    def advance(carry: tuple[jax.Array, State, jax.Array, jax.Array]) -> Any:
+        step, state, last, running = carry
+        x, by = embed(weights, last), rotation(decoder.arch, rows.first_positions + step)
+        cache = []
+        for layer, shared, own in zip(weights["layers"], prompt_cache, state.cache, strict=True):
+            x, own = _layer(decoder, layer, x, by, rows, shared, own, step)
+            cache.append(own)
+        x = decoder.final_norm(weights, x)
+        logits = contract("...i,oi->...o", x, head(weights), decoder.dtype)
+        uniform = jax.vmap(jax.vmap(lambda k: jax.random.uniform(jax.random.fold_in(k, step), (2,))))
+        new = draw(logits, uniform(keys), temperature, top_k, top_p)
+        drawn = jax.tree.map(lambda old, x: _write(old, x, step), state.drawn, new)
+        stopped = (new[0][..., None] == stop_ids).any(-1)
+        return step + 1, _constrain(mesh, State(cache, drawn)), new[0], running & ~stopped
+
+    def go_on(carry: tuple[jax.Array, State, jax.Array, jax.Array]) -> jax.Array:
+        return (carry[0] < span[1]) & (carry[3].sum(1).max() > few)
+
+    step, state, _, _ = jax.lax.while_loop(go_on, advance, (span[0], state, last, running))
+    return state, jax.lax.with_sharding_constraint((step, state.drawn), sharding.replicated(mesh))
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Traced once for all layers.
+def _layer(
+    decoder: Decoder,
+    layer: Weights,
+    x: jax.Array,
+    by: Any,
+    rows: Rows,
+    shared: tuple[jax.Array, jax.Array],
+    own: tuple[jax.Array, jax.Array],
+    step: jax.Array,
+) -> tuple[jax.Array, Any]:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
+        cache = _write(own[0], k, step), _write(own[1], v, step)
+        attention = functools.partial(_attend_shard, step=step, dtype=decoder.dtype)
+        return jax.vmap(attention)(q, rows, shared, cache), cache
+
+    return decoder.block(layer, x, by, attend)
+
+
+def _attend_shard(
+    q: jax.Array, rows: Rows, shared: Any, own: Any, step: jax.Array, dtype: str
+) -> jax.Array:
+    """One softmax over a row's own keys and its prompt's, which are stored once per group."""
+    count, kv_heads, steps, dim = own[0].shape
+    q = q.reshape(count, kv_heads, -1, dim)
+
+    def by_row(x: jax.Array) -> jax.Array:
+        x = jnp.swapaxes(x, 1, 2)
+        return x.reshape(-1, *x.shape[2:])[rows.cells]
+
+    early = contract("bghrd,bhsd->bhgrs", q[rows.members], shared[0], dtype)
+    early = by_row(jnp.where(rows.prompt_visible[:, None, None, None], early, MASKED))
+    late = jnp.where(jnp.arange(steps) <= step, contract("nhrd,nhtd->nhrt", q, own[0], dtype), MASKED)
+    weights = jax.nn.softmax(jnp.concatenate([early, late], axis=-1))
+    out = by_row(contract("bghrs,bhsd->bhgrd", weights[rows.members, ..., :-steps], shared[1], dtype))
+    out += contract("nhrt,nhtd->nhrd", weights[..., -steps:], own[1], dtype)
+    return out.reshape(count, -1, dim)
+
+
+def _write(buffer: jax.Array, value: jax.Array, step: jax.Array) -> jax.Array:
+    axis = 3 if buffer.ndim == 5 else 2
+    return jax.lax.dynamic_update_index_in_dim(buffer, value.astype(buffer.dtype), step, axis)
+
+
+def _constrain(mesh: sharding.AnyMesh, tree: Any) -> Any:
+    def of_leaf(x: jax.Array) -> Any:
+        return sharding.by_rows(mesh, None, "tensor") if x.ndim == 5 else sharding.by_rows(mesh)
+
+    return jax.lax.with_sharding_constraint(tree, jax.tree.map(of_leaf, tree))

@@ -1,0 +1,212 @@
+"""Samples groups of completions. The host only picks shapes; the loop runs on the device.
+
+All rows of a wave advance together. Whenever half of them have finished, the rest move to a
+smaller batch, and the cache doubles only when it is full, so cost follows the tokens drawn.
+Neither changes what is drawn: a row's random numbers depend on its serial number and position.
+"""
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from grpox.models import sharding
+from grpox.models.decoder import Decoder, Weights
+from grpox.policies import decoding
+from grpox.policies.packing import Buckets, pack
+
+_FEWEST_ROWS = 8  # Below this, reading the weights is the whole cost.
+_SHORT_SPAN = 16  # Steps between checks for stop strings; too few to be worth a smaller batch.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How to sample. `top_k` 0 and `top_p` 1 are off; temperature 0 is greedy."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Samples:
+    """[P, G, T] tokens, log-probs and entropies, 0 beyond the [P, G] lengths; [P, G] finished."""
+
+    tokens: np.ndarray
+    logps: np.ndarray
+    entropies: np.ndarray
+    lengths: np.ndarray
+    finished: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Samples from a decoder.
+
+    Attributes:
+        stop_ids: every token that ends a completion.
+        detokenize: ids to text, for stop strings.
+        cache_bytes: the most KV cache per device. More prompts than fit are sampled in waves.
+    """
+
+    decoder: Decoder
+    mesh: jax.sharding.Mesh
+    buckets: Buckets
+    stop_ids: tuple[int, ...]
+    detokenize: Callable[[Sequence[int]], str]
+    cache_bytes: int = 2**31
+
+    def __call__(
+        self,
+        weights: Weights,
+        prompts: Sequence[np.ndarray],
+        group_size: int,
+        sampling: Sampling,
+        key: jax.Array,
+        wave_prompts: int | None = None,
+    ) -> Samples:
+        """`group_size` completions of each prompt.
+
+        Waves are padded to `wave_prompts`, or fewer if memory is short, so that calls with
+        different numbers of prompts share their programs.
+        """
+        shards = sharding.row_shards(self.mesh)
+        per_shard = -(-(wave_prompts or len(prompts)) // shards)
+        steps = self.buckets.longest_prompt + group_size * sampling.max_new_tokens
+        fitting = max(1, self.cache_bytes // (steps * cache_bytes_per_token(self.decoder, self.mesh)))
+        per_shard = -(-per_shard // -(-per_shard // fitting))
+        fast = decoding.sampling_weights(self.decoder, self.mesh, weights)
+        waves = []
+        for start in range(0, len(prompts), per_shard * shards):
+            some = prompts[start : start + per_shard * shards]
+            wave = _Wave(self, sampling, some, (shards, per_shard, group_size), start * group_size)
+            waves.append(wave.run(weights, fast, key))
+        return jax.tree.map(lambda *xs: np.concatenate(xs)[: len(prompts)], *waves)
+
+
+def cache_bytes_per_token(decoder: Decoder, mesh: sharding.AnyMesh) -> int:
+    """KV cache per token on one device."""
+    arch, size = decoder.arch, np.dtype(decoder.dtype).itemsize
+    return 2 * arch.layers * arch.kv_heads * arch.head_dim * size // mesh.shape["tensor"]
+
+
+class _Wave:
+    """The host's view of rows that are decoded together, as [shards, cells] arrays."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        sampling: Sampling,
+        prompts: Sequence[np.ndarray],
+        shape: tuple[int, int, int],
+        first_serial: int,
+    ) -> None:
+        self.sampler, self.sampling, self.shape = sampler, sampling, shape
+        shards, per_shard, group_size = shape
+        by_shard = [prompts[i * per_shard : (i + 1) * per_shard] for i in range(shards)]
+        layout = per_shard, sampler.buckets.prompt_length(prompts), 0, 0
+        self.pack = pack(by_shard, [[]] * shards, layout, sampler.buckets)
+
+        def per_cell(values: list[int]) -> np.ndarray:
+            padded = np.pad(np.array(values, np.int32), (0, shards * per_shard - len(values)))
+            return np.repeat(padded, group_size).reshape(shards, -1)
+
+        self.running = per_cell([1] * len(prompts)) > 0
+        self.last = per_cell([prompt[-1] for prompt in prompts])
+        self.first_positions = per_cell([len(prompt) - 1 for prompt in prompts])
+        self.serials = first_serial + np.arange(self.last.size, dtype=np.int32).reshape(shards, -1)
+        size = (*self.last.shape, sampling.max_new_tokens)
+        self.drawn = np.zeros(size, np.int32), np.zeros(size, np.float32), np.zeros(size, np.float32)
+        self.lengths = np.zeros_like(self.last)
+
+    def run(self, weights: Weights, fast: dict[str, Any], key: jax.Array) -> Samples:
+        decoder, mesh, cap = self.sampler.decoder, self.sampler.mesh, self.sampling.max_new_tokens
+        by_rows = sharding.by_rows(mesh)
+        prompt_cache = decoding.prefill(decoder, mesh, weights, sharding.put(self.pack, by_rows))
+        cells = np.indices(self.last.shape, np.int32)[1]
+        step, room = 0, self.sampler.buckets.length(1, cap)
+        state = decoding.empty_state(decoder, mesh, cells.shape[1], room)
+        while step < cap and self.running.any():
+            running, count = np.take_along_axis(self.running, cells, 1), cells.shape[1]
+            while running.sum(1).max() <= self._smaller(count, step):
+                count = self._smaller(count, step)
+            if count < cells.shape[1] or step == room:
+                keep = np.argsort(~running, axis=1, kind="stable")[:, :count].astype(np.int32)
+                cells, room = np.take_along_axis(cells, keep, 1), self.sampler.buckets.length(step + 1, cap)
+                state = decoding.resize(mesh, state, sharding.put(keep, by_rows), room)
+            end = min(room, step + _SHORT_SPAN) if self.sampling.stop else room
+            state, result = decoding.decode(
+                decoder,
+                mesh,
+                self.sampling.top_k,
+                self.sampling.top_p,
+                weights=fast,
+                prompt_cache=prompt_cache,
+                state=state,
+                span=(np.int32(step), np.int32(end)),
+                few=np.int32(self._smaller(count, step)),
+                key=key,
+                temperature=np.float32(self.sampling.temperature),
+                stop_ids=np.array(self.sampler.stop_ids, np.int32),
+                **sharding.put(self._inputs(cells), by_rows),
+            )
+            reached, drawn = jax.device_get(result)
+            self._record(cells, drawn, step, int(reached))
+            step = int(reached)
+        real = np.arange(cap) < self.lengths[..., None]
+        tokens, logps, entropies = (np.where(real, x, 0) for x in self.drawn)
+        samples = Samples(tokens, logps, entropies, self.lengths, ~self.running)
+        return jax.tree.map(lambda x: x.reshape(-1, self.shape[2], *x.shape[2:]), samples)
+
+    def _smaller(self, count: int, step: int) -> int:
+        """The next batch size below `count`, or 0 if it is not worth a program of its own."""
+        half, left = -(-count // 2), self.sampling.max_new_tokens - step
+        worth = left > _SHORT_SPAN and half * left >= self.sampler.buckets.grain
+        return half if half >= _FEWEST_ROWS and worth else 0
+
+    def _inputs(self, cells: np.ndarray) -> dict[str, Any]:
+        def of_rows(x: np.ndarray) -> np.ndarray:
+            return np.take_along_axis(x, cells, 1)
+
+        members = np.zeros_like(self.last)
+        np.put_along_axis(members, cells, np.arange(cells.shape[1]), 1)
+        rows = decoding.Rows(
+            cells,
+            members.reshape(self.shape),
+            self.pack.prompt_visible,
+            of_rows(self.first_positions),
+            of_rows(self.serials),
+        )
+        return {"rows": rows, "last": of_rows(self.last), "running": of_rows(self.running)}
+
+    def _record(self, cells: np.ndarray, drawn: Any, start: int, end: int) -> None:
+        for shard, row in np.argwhere(np.take_along_axis(self.running, cells, 1)):
+            cell = shard, cells[shard, row]
+            for whole, part in zip(self.drawn, drawn, strict=True):
+                whole[cell][start:end] = part[shard, row, start:end]
+            tokens = self.drawn[0][cell][:end]
+            length = stop_length(tokens, self.sampler.stop_ids, self._has_stop_string)
+            self.last[cell], self.lengths[cell] = tokens[-1], length or end
+            self.running[cell] = length is None
+
+    def _has_stop_string(self, tokens: np.ndarray) -> bool:
+        text = self.sampler.detokenize(tokens.tolist()) if self.sampling.stop else ""
+        return any(stop in text for stop in self.sampling.stop)
+
+
+def stop_length(
+    tokens: np.ndarray, stop_ids: Sequence[int], has_stop_string: Callable[[np.ndarray], bool]
+) -> int | None:
+    """The length up to and with the token that ends a completion, or None if none does."""
+    ends = np.flatnonzero((tokens[:, None] == np.asarray(stop_ids)).any(1))
+    length = int(ends[0]) + 1 if len(ends) else None
+    if has_stop_string(tokens[:length]):
+        lengths = range(1, (length or len(tokens)) + 1)
+        return lengths[bisect.bisect(lengths, False, key=lambda n: has_stop_string(tokens[:n]))]
+    return length
