@@ -49,7 +49,10 @@ def sapo(log_ratio: Array, advantages: Array, *, tau_pos: float, tau_neg: float)
 def gmpo(
     log_ratio: Array, advantages: Array, mask: Array, *, eps_low: float, eps_high: float
 ) -> Array:
-    """-A exp(mean_t x'), x' = min(x, eps_high) if A > 0, else max(x, -eps_low) (arXiv:2507.20673)."""
+    """-A exp(mean_t x'), x' = min(x, eps_high) if A > 0, else max(x, -eps_low).
+
+    x is the log-ratio: GMPO (arXiv:2507.20673) clips in log space.
+    """
     chex.assert_equal_shape([log_ratio, advantages, mask])
     x = widen(log_ratio)
     bounded = jnp.where(advantages > 0, jnp.minimum(x, eps_high), jnp.maximum(x, -eps_low))

@@ -94,7 +94,7 @@ class OverlongPenalty(Transform):
 
 
 class OverlongFilter(Transform):
-    """Masks the whole loss of a completion that was cut off. Its reward still counts in its group."""
+    """Masks the loss of a completion that was cut off. Its reward still counts in its group."""
 
     stage = Stage.REWEIGHT
     order = 30

@@ -154,7 +154,8 @@ def differences(a: Method, b: Method) -> list[str]:
             lines.append(f"{a.name} has {describe(left)} where {b.name} has {describe(right)}")
         else:
             lines += [
-                f"{part.name}.{setting} is {value} in {a.name} and {vars(right)[setting]} in {b.name}"
+                f"{part.name}.{setting} is {value} in {a.name} "
+                f"and {vars(right)[setting]} in {b.name}"
                 for setting, value in vars(left).items()
                 if value != vars(right)[setting]
             ]
