@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import os
 import re
 from collections.abc import Callable, Mapping, Sized
@@ -54,7 +55,9 @@ def load_examples(
     path = Path(name).expanduser()
     if isinstance(source, str) and name.partition(":")[0] in TASKS and not path.is_file():
         return load_task(name, split)
-    if (name and path.is_dir()) or _is_hub_id(source):
+    if name and (file := _split_file(path, split)):
+        name = str(file)  # `datasets` would guess types, and turn 007 into 7.
+    elif (name and path.is_dir()) or _is_hub_id(source):
         dataset, revision = hub.load_split(name, split)
         examples = _from_dataset(name, dataset, convert)
         return dataclasses.replace(examples, split=split, revision=revision)
@@ -63,6 +66,12 @@ def load_examples(
         raise UserError(f"{error} --data also takes a file, or a hub id as owner/name.")
     rows = read_rows(name, expected=filter(None, (prompt_column, answer_column)))
     return spool(name, (convert(row, origin) for origin, row in rows))
+
+
+def _split_file(folder: Path, split: str) -> Path | None:
+    """The folder's one file that is named after the split, such as train.jsonl."""
+    files = [x for x in folder.glob(f"{glob.escape(split)}.*") if x.suffix.lower() in SUFFIXES]
+    return files[0] if len(files) == 1 else None
 
 
 def _is_hub_id(source: Any) -> bool:

@@ -88,6 +88,12 @@ def test_datasets_objects_and_folders(tmp_path):
         load_examples(splits, split="dev")
 
 
+def test_a_folder_of_split_files_keeps_spelling(tmp_path):
+    (tmp_path / "train.csv").write_text("question,answer\na,007\n")
+    (tmp_path / "test.csv").write_text("question,answer\nb,1e3\n")
+    assert [load_examples(tmp_path, split=s)[0].answer for s in ("train", "test")] == ["007", "1e3"]
+
+
 def test_a_hub_data_set_is_loaded_at_the_recorded_commit(monkeypatch):
     calls = []
 
