@@ -129,7 +129,7 @@ def trl_keywords(
 def verl_keywords(completion: Completion) -> dict[str, Any]:
     """verl's four arguments for one completion."""
     columns = completion.example.columns
-    extra_info = {"num_turns": None, "rollout_reward_scores": {}}
+    extra_info: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
     return {
         "data_source": columns.get("data_source", ""),
         "solution_str": completion.text,

@@ -13,7 +13,7 @@ class EventLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def gather(self, awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
-        """Runs them concurrently: on this thread, unless it runs a loop already, as notebooks do."""
+        """Runs them concurrently: on this thread, unless it has a running loop (a notebook)."""
         loop = self._loop = self._loop or asyncio.new_event_loop()
         task = loop.create_task(all_or_none(awaitables))
         if _inside_loop():
