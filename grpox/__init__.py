@@ -7,7 +7,8 @@ __version__ = "0.1.0"
 
 # Resolved on first use, so that `import grpox` loads neither JAX nor Transformers.
 _PUBLIC = {
-    "grpox.api": ("train", "check", "evaluate", "export"),
+    "grpox.api.commands": ("train", "check", "evaluate", "export", "Run"),
+    "grpox.config.resolve": ("new_config",),
     "grpox.core.batch": ("Batch",),
     "grpox.core.errors": ("UserError",),
     "grpox.core.method": ("Method",),

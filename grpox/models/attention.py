@@ -7,7 +7,7 @@ from grpox.models.layers import contract
 
 MASKED = -1e30  # Finite, so that a padding query that sees no key gives no NaN.
 # Queries are taken in blocks beyond this many scores, which keeps memory linear in the length.
-_MAX_SCORES = 2**25
+MAX_SCORES = 2**25
 
 
 def causal_attention(
@@ -35,7 +35,7 @@ def causal_attention(
         return out.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
     places = jnp.arange(keys - steps, keys)
-    blocks = min(steps, -(-rows * heads * steps * keys // _MAX_SCORES))
+    blocks = min(steps, -(-rows * heads * steps * keys // MAX_SCORES))
     if blocks == 1:
         return block(q, places)
     spare = -steps % blocks

@@ -126,7 +126,9 @@ def save_model(
     """Writes a Transformers checkpoint with any adapter merged in, one shard at a time."""
     source.save_description(out)
     config = read_json(out / "config.json") | {"dtype": dtype}
-    write_json(out / "config.json", config | ({"torch_dtype": dtype} if "torch_dtype" in config else {}))
+    write_json(
+        out / "config.json", config | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
+    )
     shards: list[list[str]] = [[]]
     for name in source.arch.shapes:
         if sum(weights[n].nbytes for n in shards[-1]) >= _SHARD_BYTES:

@@ -143,7 +143,9 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
 
     try:
         files = list(patterns)
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+        )
     except Exception as error:  # The hub's client raises OS, value and HTTP errors alike.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(

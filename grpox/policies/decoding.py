@@ -81,7 +81,9 @@ def empty_state(decoder: Decoder, mesh: sharding.AnyMesh, rows: int, steps: int)
     arch, shape = decoder.arch, (sharding.row_shards(mesh), rows)
     zeros = jnp.zeros((*shape, arch.kv_heads, steps, arch.head_dim), decoder.dtype)
     floats = jnp.zeros((*shape, steps))
-    return _constrain(mesh, State([(zeros, zeros)] * arch.layers, (floats.astype(int), floats, floats)))
+    return _constrain(
+        mesh, State([(zeros, zeros)] * arch.layers, (floats.astype(int), floats, floats))
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -131,7 +133,9 @@ def decode(
             cache.append(own)
         x = decoder.final_norm(weights, x)
         logits = contract("...i,oi->...o", x, head(weights), decoder.dtype)
-        uniform = jax.vmap(jax.vmap(lambda k: jax.random.uniform(jax.random.fold_in(k, step), (2,))))
+        uniform = jax.vmap(
+            jax.vmap(lambda k: jax.random.uniform(jax.random.fold_in(k, step), (2,)))
+        )
         new = draw(logits, uniform(keys), temperature, top_k, top_p)
         drawn = jax.tree.map(lambda old, x: _write(old, x, step), state.drawn, new)
         stopped = (new[0][..., None] == stop_ids).any(-1)
@@ -176,9 +180,13 @@ def _attend_shard(
 
     early = contract("bghrd,bhsd->bhgrs", q[rows.members], shared[0], dtype)
     early = by_row(jnp.where(rows.prompt_visible[:, None, None, None], early, MASKED))
-    late = jnp.where(jnp.arange(steps) <= step, contract("nhrd,nhtd->nhrt", q, own[0], dtype), MASKED)
+    late = jnp.where(
+        jnp.arange(steps) <= step, contract("nhrd,nhtd->nhrt", q, own[0], dtype), MASKED
+    )
     weights = jax.nn.softmax(jnp.concatenate([early, late], axis=-1))
-    out = by_row(contract("bghrs,bhsd->bhgrd", weights[rows.members, ..., :-steps], shared[1], dtype))
+    out = by_row(
+        contract("bghrs,bhsd->bhgrd", weights[rows.members, ..., :-steps], shared[1], dtype)
+    )
     out += contract("nhrt,nhtd->nhrd", weights[..., -steps:], own[1], dtype)
     return out.reshape(count, -1, dim)
 

@@ -16,7 +16,8 @@ import numpy as np
 from grpox.models import sharding
 from grpox.models.decoder import Decoder, Weights
 from grpox.policies import decoding
-from grpox.policies.packing import Buckets, pack
+from grpox.policies.packing import pack
+from grpox.policies.policy import Policy
 
 _FEWEST_ROWS = 8  # Below this, reading the weights is the whole cost.
 _SHORT_SPAN = 16  # Steps between checks for stop strings; too few to be worth a smaller batch.
@@ -45,26 +46,15 @@ class Samples:
     finished: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
 class Sampler:
-    """Samples from a decoder.
+    """Samples from a policy with fixed weights, which it converts once to their sampling layout."""
 
-    Attributes:
-        stop_ids: every token that ends a completion.
-        detokenize: ids to text, for stop strings.
-        cache_bytes: the most KV cache per device. More prompts than fit are sampled in waves.
-    """
-
-    decoder: Decoder
-    mesh: jax.sharding.Mesh
-    buckets: Buckets
-    stop_ids: tuple[int, ...]
-    detokenize: Callable[[Sequence[int]], str]
-    cache_bytes: int = 2**31
+    def __init__(self, policy: Policy, weights: Weights) -> None:
+        self.policy, self.weights = policy, weights
+        self.converted = decoding.sampling_weights(policy.decoder, policy.mesh, weights)
 
     def __call__(
         self,
-        weights: Weights,
         prompts: Sequence[np.ndarray],
         group_size: int,
         sampling: Sampling,
@@ -73,21 +63,29 @@ class Sampler:
     ) -> Samples:
         """`group_size` completions of each prompt.
 
-        Waves are padded to `wave_prompts`, or fewer if memory is short, so that calls with
-        different numbers of prompts share their programs.
+        Waves are padded to `wave_prompts`, or fewer if the cache would not fit, so that calls
+        with different numbers of prompts share their programs.
         """
-        shards = sharding.row_shards(self.mesh)
+        policy = self.policy
+        shards = sharding.row_shards(policy.mesh)
         per_shard = -(-(wave_prompts or len(prompts)) // shards)
-        steps = self.buckets.longest_prompt + group_size * sampling.max_new_tokens
-        fitting = max(1, self.cache_bytes // (steps * cache_bytes_per_token(self.decoder, self.mesh)))
-        per_shard = -(-per_shard // -(-per_shard // fitting))
-        fast = decoding.sampling_weights(self.decoder, self.mesh, weights)
+        per_shard = prompts_per_wave(policy, per_shard, group_size, sampling.max_new_tokens)
         waves = []
         for start in range(0, len(prompts), per_shard * shards):
             some = prompts[start : start + per_shard * shards]
-            wave = _Wave(self, sampling, some, (shards, per_shard, group_size), start * group_size)
-            waves.append(wave.run(weights, fast, key))
+            wave = _Wave(
+                policy, sampling, some, (shards, per_shard, group_size), start * group_size
+            )
+            waves.append(wave.run(self.weights, self.converted, key))
         return jax.tree.map(lambda *xs: np.concatenate(xs)[: len(prompts)], *waves)
+
+
+def prompts_per_wave(policy: Policy, prompts: int, group_size: int, max_new_tokens: int) -> int:
+    """How many of a shard's prompts are decoded together: even waves within the cache's budget."""
+    tokens = policy.buckets.longest_prompt + group_size * max_new_tokens
+    fitting = policy.cache_bytes // (tokens * cache_bytes_per_token(policy.decoder, policy.mesh))
+    waves = -(-prompts // max(1, fitting))
+    return -(-prompts // waves)
 
 
 def cache_bytes_per_token(decoder: Decoder, mesh: sharding.AnyMesh) -> int:
@@ -101,17 +99,17 @@ class _Wave:
 
     def __init__(
         self,
-        sampler: Sampler,
+        policy: Policy,
         sampling: Sampling,
         prompts: Sequence[np.ndarray],
         shape: tuple[int, int, int],
         first_serial: int,
     ) -> None:
-        self.sampler, self.sampling, self.shape = sampler, sampling, shape
+        self.policy, self.sampling, self.shape = policy, sampling, shape
         shards, per_shard, group_size = shape
         by_shard = [prompts[i * per_shard : (i + 1) * per_shard] for i in range(shards)]
-        layout = per_shard, sampler.buckets.prompt_length(prompts), 0, 0
-        self.pack = pack(by_shard, [[]] * shards, layout, sampler.buckets)
+        layout = per_shard, policy.buckets.prompt_length(prompts), 0, 0
+        self.pack = pack(by_shard, [[]] * shards, layout, policy.buckets)
 
         def per_cell(values: list[int]) -> np.ndarray:
             padded = np.pad(np.array(values, np.int32), (0, shards * per_shard - len(values)))
@@ -122,15 +120,19 @@ class _Wave:
         self.first_positions = per_cell([len(prompt) - 1 for prompt in prompts])
         self.serials = first_serial + np.arange(self.last.size, dtype=np.int32).reshape(shards, -1)
         size = (*self.last.shape, sampling.max_new_tokens)
-        self.drawn = np.zeros(size, np.int32), np.zeros(size, np.float32), np.zeros(size, np.float32)
+        self.drawn = (
+            np.zeros(size, np.int32),
+            np.zeros(size, np.float32),
+            np.zeros(size, np.float32),
+        )
         self.lengths = np.zeros_like(self.last)
 
-    def run(self, weights: Weights, fast: dict[str, Any], key: jax.Array) -> Samples:
-        decoder, mesh, cap = self.sampler.decoder, self.sampler.mesh, self.sampling.max_new_tokens
+    def run(self, weights: Weights, converted: dict[str, Any], key: jax.Array) -> Samples:
+        decoder, mesh, cap = self.policy.decoder, self.policy.mesh, self.sampling.max_new_tokens
         by_rows = sharding.by_rows(mesh)
         prompt_cache = decoding.prefill(decoder, mesh, weights, sharding.put(self.pack, by_rows))
         cells = np.indices(self.last.shape, np.int32)[1]
-        step, room = 0, self.sampler.buckets.length(1, cap)
+        step, room = 0, self.policy.buckets.length(1, cap)
         state = decoding.empty_state(decoder, mesh, cells.shape[1], room)
         while step < cap and self.running.any():
             running, count = np.take_along_axis(self.running, cells, 1), cells.shape[1]
@@ -138,7 +140,10 @@ class _Wave:
                 count = self._smaller(count, step)
             if count < cells.shape[1] or step == room:
                 keep = np.argsort(~running, axis=1, kind="stable")[:, :count].astype(np.int32)
-                cells, room = np.take_along_axis(cells, keep, 1), self.sampler.buckets.length(step + 1, cap)
+                cells, room = (
+                    np.take_along_axis(cells, keep, 1),
+                    self.policy.buckets.length(step + 1, cap),
+                )
                 state = decoding.resize(mesh, state, sharding.put(keep, by_rows), room)
             end = min(room, step + _SHORT_SPAN) if self.sampling.stop else room
             state, result = decoding.decode(
@@ -146,14 +151,14 @@ class _Wave:
                 mesh,
                 self.sampling.top_k,
                 self.sampling.top_p,
-                weights=fast,
+                weights=converted,
                 prompt_cache=prompt_cache,
                 state=state,
                 span=(np.int32(step), np.int32(end)),
                 few=np.int32(self._smaller(count, step)),
                 key=key,
                 temperature=np.float32(self.sampling.temperature),
-                stop_ids=np.array(self.sampler.stop_ids, np.int32),
+                stop_ids=np.array(self.policy.stop_ids, np.int32),
                 **sharding.put(self._inputs(cells), by_rows),
             )
             reached, drawn = jax.device_get(result)
@@ -167,7 +172,7 @@ class _Wave:
     def _smaller(self, count: int, step: int) -> int:
         """The next batch size below `count`, or 0 if it is not worth a program of its own."""
         half, left = -(-count // 2), self.sampling.max_new_tokens - step
-        worth = left > _SHORT_SPAN and half * left >= self.sampler.buckets.grain
+        worth = left > _SHORT_SPAN and half * left >= self.policy.buckets.grain
         return half if half >= _FEWEST_ROWS and worth else 0
 
     def _inputs(self, cells: np.ndarray) -> dict[str, Any]:
@@ -191,12 +196,12 @@ class _Wave:
             for whole, part in zip(self.drawn, drawn, strict=True):
                 whole[cell][start:end] = part[shard, row, start:end]
             tokens = self.drawn[0][cell][:end]
-            length = stop_length(tokens, self.sampler.stop_ids, self._has_stop_string)
+            length = stop_length(tokens, self.policy.stop_ids, self._has_stop_string)
             self.last[cell], self.lengths[cell] = tokens[-1], length or end
             self.running[cell] = length is None
 
     def _has_stop_string(self, tokens: np.ndarray) -> bool:
-        text = self.sampler.detokenize(tokens.tolist()) if self.sampling.stop else ""
+        text = self.policy.text(tokens) if self.sampling.stop else ""
         return any(stop in text for stop in self.sampling.stop)
 
 

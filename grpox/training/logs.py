@@ -115,9 +115,13 @@ def _rewind(folder: RunFolder, name: str, first_step: int) -> None:
 
 
 def _line(step: int, row: Row) -> bytes:
-    fields = {"step": step} | _strict(plain(row)) | {"step": step}
-    text = json.dumps(fields, ensure_ascii=False, allow_nan=False)
-    return _NEEDS_ESCAPE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+    return json_line({"step": step, **row} | {"step": step}).encode() + b"\n"
+
+
+def json_line(row: Row) -> str:
+    """Strict JSON on one line: what is not finite becomes null."""
+    text = json.dumps(_strict(plain(row)), ensure_ascii=False, allow_nan=False)
+    return _NEEDS_ESCAPE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _strict(value: Any) -> Any:

@@ -1,0 +1,131 @@
+"""Turns a config into the parts of a run. Every mistake that can be found is found here."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import optax
+
+from grpox.api import memory
+from grpox.api.setup import Setup
+from grpox.config.schema import Config, OptimizerConfig
+from grpox.core.errors import UserError, require
+from grpox.core.method import Method
+from grpox.core.parts import Need, Schedule
+from grpox.core.user_code import describe_failure, load_object, names_file
+from grpox.data.prompts import PromptSet, overlap
+from grpox.methods import registry
+from grpox.rollouts.generate import Task
+from grpox.training.learner import Learner, TrainState
+from grpox.training.optimizer import Optimizer
+
+
+class Experiment(Setup):
+    """A run, checked and ready to start. The cheap checks come first."""
+
+    def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
+        super().__init__(config, warn)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self.method = _method(config, warn)
+            optimizer = _optimizer(config.optimizer)
+            self.task = self._task()
+            held_out = config.data.source if self.task.prompts.examples.has_held_out else None
+            self.evaluated = self.eval_tasks(held_out)
+            self.demonstrations = self._demonstrations()
+            self.learner, self.abstract_state = self._learner(optimizer)
+            on_failure.pop_all()
+        for name, task in self.evaluated.items():
+            if shared := overlap(self.task.prompts, task.prompts):
+                warn(f"{shared} prompts of evaluation set {name!r} are in the training data too.")
+
+    @property
+    def workload(self) -> memory.Workload:
+        batch = self.config.batch
+        return memory.Workload(batch.prompts, batch.group_size, self.config.sampler.max_new_tokens)
+
+    def _task(self) -> Task:
+        config = self.config
+        require(
+            config.data.source is not None,
+            "No prompts are given. Add --data with a file, a hub id, or a task such as word_problems.",
+        )
+        require(
+            config.sampler.temperature > 0,
+            "Training needs sampler.temperature above 0. For greedy evaluation set eval.temperature=0.",
+        )
+        examples = self.examples(config.data.source, config.data.split)
+        scorer = self.scorer(config.reward.functions, examples, self.method.rewards)
+        if Need.CORRECTNESS in self.method.needs():
+            scorer.require_correctness(f"by {self.method.name}")
+        prompts = self.prompts(examples, config.sampler.max_new_tokens)
+        return Task(prompts, scorer, self.sampling(), config.batch.group_size)
+
+    def _demonstrations(self) -> PromptSet | None:
+        own = self.config.warm_start
+        if not own.steps:
+            return None
+        examples = (
+            self.task.prompts.examples if own.data is None else self.examples(own.data, "train")
+        )
+        return self.prompts(examples, own.max_tokens or self.config.sampler.max_new_tokens)
+
+    def _learner(self, optimizer: Optimizer) -> tuple[Learner, TrainState]:
+        prompts = [task.prompts for task in (self.task, *self.evaluated.values())]
+        policy = self.base_policy(prompts, self.lora[1])
+        learner = Learner(policy, self.method, optimizer, self.config.sampler.temperature)
+        state = jax.eval_shape(lambda weights: learner.init(*self.split(weights)), self.base_shapes)
+        return dataclasses.replace(learner, policy=self.sized(policy, state, self.workload)), state
+
+
+def _method(config: Config, warn: Callable[[str], None]) -> Method:
+    spec, batch = config.method["name"], config.batch
+    method = registry.resolve(spec, {k: v for k, v in config.method.items() if k != "name"})
+    require(
+        batch.group_size > 1 or Need.GROUP not in method.needs(),
+        f"{method.name} compares the completions of a prompt, so batch.group_size=1 cannot work. "
+        "Use 2 or more, such as 8, or --method reinforce_pp.",
+    )
+    minibatches = method.settings().get("updates", {}).get("minibatches", 1)
+    require(
+        minibatches <= batch.prompts,
+        f"{batch.prompts} prompts cannot fill {minibatches} minibatches of whole groups. Set "
+        f"batch.prompts to {minibatches} or more, or method.updates.minibatches to {batch.prompts} or less.",
+    )
+    objective, plain = method.objective, registry.resolve("grpo").objective
+    chosen = objective.surrogate != plain.surrogate or objective.surrogate.name in config.method
+    if (
+        chosen
+        and objective.surrogate.clips
+        and not any(s.off_policy() for s in method.active(Schedule))
+    ):
+        warn(
+            f"The clip of {method.name} can never take effect: with one update per batch every ratio "
+            "is 1. Set method.updates.minibatches or method.updates.epochs above 1."
+        )
+    return method
+
+
+def _optimizer(config: OptimizerConfig) -> Optimizer:
+    factory = config.name
+    if isinstance(factory, str):
+        factory = load_object(factory) if names_file(factory) else getattr(optax, factory, None)
+    require(
+        callable(factory) or isinstance(factory, optax.GradientTransformation),
+        f"optimizer.name={config.name} is no optax optimiser. Try adamw, adafactor, lion or sgd.",
+    )
+    options = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in config.options.items())
+    optimizer = Optimizer(factory, options, config.weight_decay, config.clip_norm)
+    require(
+        not config.weight_decay or optimizer.accepts("weight_decay"),
+        f"The optimiser {config.name} does not take optimizer.weight_decay. Leave it out, or use adamw.",
+    )
+    try:
+        optimizer.build(0.0).init({})
+    except Exception as error:
+        raise UserError(
+            f"The optimiser {config.name} cannot be made from learning_rate and optimizer.options: "
+            + describe_failure(error)
+        ) from error
+    return optimizer

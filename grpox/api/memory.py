@@ -1,0 +1,145 @@
+"""Estimates memory per device from shapes and shardings, and sizes a run to fit."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from grpox.models import attention, sharding
+from grpox.policies import scoring
+from grpox.policies.policy import Policy
+from grpox.policies.sampler import cache_bytes_per_token, prompts_per_wave
+from grpox.training.learner import TrainState
+
+# A CPU's matmuls run no faster on a larger microbatch.
+CPU_ACTIVATION_BYTES = 2.5 * 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A step's shape."""
+
+    prompts: int
+    group_size: int
+    max_new_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Bytes on one device. The state is always there; training and sampling take turns."""
+
+    state: int
+    gradients: int
+    activations: int
+    sampling_weights: int
+    cache: int
+
+    @property
+    def peak(self) -> int:
+        """The most at any one time."""
+        return self.state + max(
+            self.gradients + self.activations, self.sampling_weights + self.cache
+        )
+
+
+def estimate(policy: Policy, state: TrainState, work: Workload) -> Memory:
+    """The memory of a step at the longest prompt and completion. `state` may be abstract."""
+    mesh, decoder = policy.mesh, policy.decoder
+    prompts = -(-work.prompts // sharding.row_shards(mesh))
+    wave = prompts_per_wave(policy, prompts, work.group_size, work.max_new_tokens)
+    tokens = wave * (policy.buckets.longest_prompt + work.group_size * work.max_new_tokens)
+    base = {name: jax.ShapeDtypeStruct(s, decoder.dtype) for name, s in decoder.arch.shapes.items()}
+    return Memory(
+        state=_bytes(mesh, state),
+        gradients=2 * _bytes(mesh, state.params),  # The sum, and one microbatch's.
+        activations=_activations(
+            policy, work, min(policy.microbatch_rows, prompts * work.group_size)
+        ),
+        sampling_weights=_bytes(mesh, base, fsdp=False),
+        cache=tokens * cache_bytes_per_token(decoder, mesh),
+    )
+
+
+def fit(
+    policy: Policy,
+    state: TrainState,
+    work: Workload,
+    limit: int,
+    rows: int | None,
+    remat: bool | None,
+) -> Policy:
+    """The policy with a microbatch, rematerialisation and KV cache that fit in `limit` bytes.
+
+    `rows` and `remat` are chosen only where they are None. Rematerialisation costs a third more
+    arithmetic, so it is used only if not even one row fits without it.
+    """
+    fixed = estimate(policy, state, work)
+    room = 0.8 * limit - fixed.state - fixed.gradients
+    if remat is None:
+        remat = _activations(policy, work, rows or 1) > room
+    policy = dataclasses.replace(policy, decoder=dataclasses.replace(policy.decoder, remat=remat))
+    if rows is None:
+        budget = min(room, CPU_ACTIVATION_BYTES) if jax.default_backend() == "cpu" else room
+        groups = -(-work.prompts // sharding.row_shards(policy.mesh))
+        sizes = [_even(work.group_size, n) for n in range(1, work.group_size)]
+        sizes += [work.group_size * _even(groups, n) for n in range(1, groups + 1)]
+        # Most microbatches are far from the longest prompt: a whole group is worth its memory.
+        fits = [
+            n
+            for n in sizes
+            if _activations(policy, work, n) <= (room if n <= work.group_size else budget)
+        ]
+        rows = max(fits, default=1)
+    # Moving to a smaller batch briefly holds two caches.
+    cache = max(1, int(0.8 * limit - fixed.state - fixed.sampling_weights) // 2)
+    return dataclasses.replace(policy, microbatch_rows=rows, cache_bytes=cache)
+
+
+def _even(total: int, most: int) -> int:
+    """The size of equal parts of `total` that are no larger than `most`."""
+    return -(-total // -(-total // most))
+
+
+def _bytes(mesh: sharding.AnyMesh, tree: Any, fsdp: bool = True) -> int:
+    shardings = jax.tree.leaves(sharding.of_tree(mesh, tree, fsdp))
+    return sum(
+        math.prod(layout.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf, layout in zip(jax.tree.leaves(tree), shardings, strict=True)
+    )
+
+
+def _activations(policy: Policy, work: Workload, rows: int) -> int:
+    """What the backward pass keeps of a microbatch, and its logits."""
+    arch, tensor = policy.decoder.arch, policy.mesh.shape["tensor"]
+    size = np.dtype(policy.decoder.dtype).itemsize
+    prompts, s, t = -(-rows // work.group_size), policy.buckets.longest_prompt, work.max_new_tokens
+    slots = prompts * s + rows * t
+    scores = [arch.heads * n for n in (prompts * s * s, rows * t * (s + t))]
+    kept_scores = sum(n for n in scores if n <= attention.MAX_SCORES)
+    keys = 2 * (prompts * s + rows * (s + t)) * arch.kv_heads * arch.head_dim
+    inner = (2 * 4 + size) * arch.intermediate + 2 * size * arch.heads * arch.head_dim
+    layer = slots * (2 * 4 + 2 * size) * arch.hidden
+    layer += (slots * inner + size * keys + (4 + size) * kept_scores) // tensor
+    layers = (
+        arch.layers * slots * 4 * arch.hidden + layer
+        if policy.decoder.remat
+        else arch.layers * layer
+    )
+    logits = 3 * 4 * min(rows * t * arch.vocab, scoring.MAX_LOGITS) // tensor
+    return layers + max(logits, layer + 3 * 4 * min(max(scores), attention.MAX_SCORES) // tensor)
+
+
+def advice(memory: Memory, policy: Policy) -> str:
+    """Which settings shrink the largest item."""
+    remat = "" if policy.decoder.remat else ", or set model.remat=true"
+    ways = {
+        "state": "raise mesh.fsdp, or set model.lora_rank=16",
+        "gradients": "raise mesh.fsdp, or set model.lora_rank=16",
+        "activations": f"lower batch.microbatch_rows or raise mesh.tensor{remat}",
+        "sampling_weights": "raise mesh.tensor",
+        "cache": "lower sampler.cache_gigabytes or batch.group_size, or raise mesh.tensor",
+    }
+    largest = max(ways, key=lambda name: getattr(memory, name))
+    return f"The largest item is {largest}: {ways[largest]}."

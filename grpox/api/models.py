@@ -1,0 +1,117 @@
+"""Opens whatever `--model` names: the embedded model, a Transformers checkpoint or a run."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from grpox.config.schema import ModelConfig
+from grpox.core.errors import require
+from grpox.models import checkpoint_io, lora, sharding, tiny
+from grpox.models.decoder import Decoder, Weights
+from grpox.models.source import ModelSource, find_model
+from grpox.training.checkpoints import Checkpoints
+from grpox.training.run_folder import RunFolder
+
+Mesh = jax.sharding.Mesh
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A model whose weights have not been read yet.
+
+    Attributes:
+        load: its weights on a mesh. Those of a run include its adapter, if it has one.
+        lora_scale: that adapter's.
+        identity: name, revision and hash, for the run's record.
+        is_checkpoint: it is a Transformers checkpoint, so a run need not store frozen weights.
+        run: the record of the run that it comes from.
+    """
+
+    source: ModelSource
+    load: Callable[[Mesh], Weights]
+    identity: Callable[[], dict[str, Any]]
+    is_checkpoint: bool = False
+    lora_scale: float = 1.0
+    run: dict[str, Any] | None = None
+
+    def load_merged(self, mesh: Mesh) -> Weights:
+        """Its weights without an adapter."""
+        weights = lora.merge(self.load(mesh), self.lora_scale)
+        return jax.device_put(weights, sharding.of_tree(mesh, weights))
+
+
+def open_model(config: ModelConfig, seed: int = 0) -> Model:
+    """The model that a config names."""
+    if config.name == tiny.NAME:
+        source = tiny.tiny_model(config.width, config.layers)
+        load = functools.partial(_random_weights, Decoder(source.arch), seed)
+        return Model(source, load, lambda: {"name": tiny.NAME, "revision": None, "sha256": None})
+    if run := find_run(config.name):
+        return _open_run(*run)
+    source = find_model(config.name, config.revision)
+    return Model(
+        source,
+        functools.partial(checkpoint_io.load_weights, source),
+        lambda: {"name": source.name, "revision": source.revision, "sha256": source.fingerprint()},
+        is_checkpoint=True,
+    )
+
+
+def find_run(name: str) -> tuple[RunFolder, str] | None:
+    """The folder and the step, `best` or `last`, if `name` is `RUN[:STEP]`."""
+    for path, step in ((name, "last"), name.rpartition(":")[::2]):
+        if path and RunFolder(path).exists():
+            return RunFolder(path), step
+    return None
+
+
+def _random_weights(decoder: Decoder, seed: int, mesh: Mesh) -> Weights:
+    key = jax.random.key(seed)
+    shardings = sharding.of_tree(mesh, jax.eval_shape(decoder.init, key))
+    return jax.jit(decoder.init, out_shardings=shardings)(key)
+
+
+def _open_run(folder: RunFolder, wanted: str) -> Model:
+    record = folder.read_record()
+    places = {}
+    for name in ("checkpoints", "best"):
+        with Checkpoints(folder.path / name) as saved:
+            for step in saved.steps():
+                places[str(step)] = places["best" if name == "best" else "last"] = name, step
+    require(
+        wanted in places,
+        f"{folder.path} has no checkpoint {wanted!r}. It has: {', '.join(places) or 'none yet'}.",
+    )
+    name, step = places[wanted]
+    source = find_model(str(folder.path / "model"))
+    trained = hashlib.sha256(repr((record["model"], record["data"], step)).encode()).hexdigest()
+    return Model(
+        source,
+        functools.partial(_load_run, folder.path / name, step, record),
+        lambda: {"name": str(folder.path), "revision": str(step), "sha256": trained},
+        lora_scale=record["lora_scale"],
+        run=record,
+    )
+
+
+def _load_run(path: Path, step: int, record: dict[str, Any], mesh: Mesh) -> Weights:
+    with Checkpoints(path) as saved:
+        shapes = saved.notes(step)["shapes"]
+        abstract = {
+            tree: {name: jax.ShapeDtypeStruct(tuple(s), "float32") for name, s in by_name.items()}
+            for tree, by_name in shapes.items()
+        }
+        trees = saved.restore(step, sharding.abstract(mesh, abstract))
+    if "frozen" not in trees and any(map(lora.is_adapter, trees["params"])):
+        base = find_model(record["model"]["name"], record["model"]["revision"])
+        require(
+            base.fingerprint() == record["model"]["sha256"],
+            f"The adapter in {path} was trained on other weights than {base.name} has now.",
+        )
+        trees["frozen"] = checkpoint_io.load_weights(base, mesh)
+    return {**trees.get("frozen", {}), **trees["params"]}

@@ -1,0 +1,193 @@
+"""Turns a config into a model on a mesh, prompts, rewards and evaluation sets."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from grpox.analysis.evaluation import Evaluator
+from grpox.api import memory, runtime
+from grpox.api.models import Model, open_model
+from grpox.config.resolve import eval_sets
+from grpox.config.schema import Config, EvalSetConfig
+from grpox.core.errors import require
+from grpox.data.prompts import PromptFormat, PromptSet
+from grpox.data.sources import Examples, load_examples
+from grpox.models import checkpoint_io, lora, sharding
+from grpox.models.decoder import Decoder, Weights
+from grpox.policies.packing import Buckets
+from grpox.policies.policy import Policy
+from grpox.policies.sampler import Sampling
+from grpox.rewards.scorer import Scorer
+from grpox.rewards.spec import as_reward
+from grpox.rollouts.generate import Task
+from grpox.training.learner import TrainState
+
+_PROBED = 20_000  # Rows that are checked against the rewards before a run starts.
+
+
+class Setup(contextlib.ExitStack):
+    """What training and evaluation share: a model on a mesh, and the evaluation sets.
+
+    Nothing here reads weights. Leaving it ends the rewards' workers.
+    """
+
+    def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
+        super().__init__()
+        self.config, self.warn = config, warn
+        self.format = PromptFormat(**vars(config.prompt))
+        runtime.start()
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return open_model(self.config.model, self.config.seed)
+
+    @functools.cached_property
+    def mesh(self) -> jax.sharding.Mesh:
+        arch, sizes = self.model.source.arch, vars(self.config.mesh)
+        return sharding.make_mesh(sharding.mesh_shape(arch, jax.device_count(), **sizes))
+
+    @functools.cached_property
+    def lora(self) -> tuple[int, float]:
+        """The adapter's rank and scale; rank 0 if all weights are trained."""
+        model = self.config.model
+        rank, alpha = model.lora_rank, model.lora_alpha or 2.0 * model.lora_rank
+        if model.adapter:
+            rank, alpha = checkpoint_io.adapter_settings(model.adapter)
+            require(
+                model.lora_rank in (0, rank) and model.lora_alpha in (None, alpha),
+                f"{model.adapter} has rank {rank} and alpha {alpha}. Leave model.lora_rank and "
+                "model.lora_alpha out.",
+            )
+        return rank, alpha / rank if rank else 1.0
+
+    def split(self, weights: Weights) -> tuple[Weights, Weights]:
+        """What is trained and what is frozen, given the base weights."""
+        arch, (rank, _) = self.model.source.arch, self.lora
+        if not rank:
+            return weights, {}
+        if self.config.model.adapter:
+            return checkpoint_io.load_adapter(self.config.model.adapter, arch, self.mesh), weights
+        adapter = lora.init(arch, rank, self.key("lora"))
+        return jax.device_put(adapter, sharding.of_tree(self.mesh, adapter)), weights
+
+    @property
+    def base_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The base weights, abstract."""
+        return {
+            n: jax.ShapeDtypeStruct(s, "float32") for n, s in self.model.source.arch.shapes.items()
+        }
+
+    def key(self, purpose: str) -> jax.Array:
+        """A random key of its own for each purpose, so that none disturbs another."""
+        purposes = ("train", "evaluate", "warm_start", "lora")
+        return jax.random.fold_in(jax.random.key(self.config.seed), purposes.index(purpose))
+
+    def examples(self, source: Any, split: str) -> Examples:
+        """A data set, read with the config's column names."""
+        data = self.config.data
+        return load_examples(
+            source,
+            split=split,
+            prompt_column=data.prompt_column,
+            answer_column=data.answer_column,
+            prompt_required=self.format.template is None,
+        )
+
+    def prompts(self, examples: Examples, new_tokens: int, limit: int | None = None) -> PromptSet:
+        """A data set as prompts that leave room for `new_tokens`."""
+        source, data = self.model.source, self.config.data
+        room = source.arch.context - new_tokens
+        require(
+            room >= (data.max_prompt_tokens or 1),
+            f"Prompts of {data.max_prompt_tokens or 1} tokens and {new_tokens} new ones exceed the "
+            f"model's context of {source.arch.context}. Lower sampler.max_new_tokens or "
+            "data.max_prompt_tokens.",
+        )
+        most = data.max_prompt_tokens or room
+        prompts = PromptSet(
+            examples,
+            self.format,
+            source.tokenizer,
+            max_tokens=most,
+            overlong=data.overlong,
+            limit=limit,
+        )
+        for note in prompts.notes:
+            self.warn(note)
+        return prompts
+
+    def scorer(
+        self, rewards: tuple[Any, ...], examples: Examples, added: tuple[str, ...] = ()
+    ) -> Scorer:
+        """The given rewards, or else the data's own, after a trial on a few of its rows."""
+        chosen = [as_reward(reward) for reward in rewards or examples.default_rewards]
+        require(
+            chosen,
+            f"No reward is given for {examples.name}. Add --reward with gsm8k, math, exact_match "
+            "or FILE.py:NAME.",
+        )
+        chosen += [as_reward(name) for name in added if all(r.function != name for r in chosen)]
+        settings = self.config.reward
+        scorer = Scorer(chosen, timeout_seconds=settings.timeout_seconds, workers=settings.workers)
+        self.enter_context(scorer).probe(
+            examples if len(examples) <= _PROBED else [examples[i] for i in range(_PROBED)]
+        )
+        return scorer
+
+    def eval_tasks(self, fallback: Any) -> dict[str, Task]:
+        """The evaluation sets. One without data of its own reads `fallback`, if there is one."""
+        tasks = {}
+        for name, own in eval_sets(self.config.eval).items():
+            source = fallback if own.data is None else own.data
+            if source is None:
+                require(
+                    not (self.config.eval.sets or self.config.eval.every),
+                    f"Evaluation set {name!r} has no prompts. Give --config.eval.data=FILE.",
+                )
+                continue
+            require(
+                all(1 <= k <= own.samples for k in own.k),
+                f"pass@k for k in {own.k} needs 1 <= k <= eval.samples, which is {own.samples}.",
+            )
+            examples, sampling = self.examples(source, own.split), self.sampling(own)
+            scorer = self.scorer(own.rewards or self.config.reward.functions, examples)
+            prompts = self.prompts(examples, sampling.max_new_tokens, own.limit)
+            tasks[name] = Task(prompts, scorer, sampling, own.samples)
+        return tasks
+
+    def sampling(self, changes: EvalSetConfig | None = None) -> Sampling:
+        """The sampler's settings, with those of an evaluation set on top."""
+        own = {k: v for k, v in vars(changes or EvalSetConfig()).items() if v is not None}
+        values = vars(self.config.sampler) | own
+        return Sampling(
+            **{field.name: values[field.name] for field in dataclasses.fields(Sampling)}
+        )
+
+    def base_policy(self, prompts: list[PromptSet], lora_scale: float) -> Policy:
+        """The policy for these prompts, before it is sized to the memory at hand."""
+        source, dtype = self.model.source, self.config.model.dtype
+        decoder = Decoder(
+            source.arch, runtime.fast_dtype() if dtype == "auto" else dtype, lora_scale
+        )
+        buckets = Buckets.for_model(source.arch.size, max(own.longest for own in prompts))
+        return Policy(decoder, self.mesh, buckets, source.tokenizer, source.stop_ids)
+
+    def sized(self, policy: Policy, state: TrainState, work: memory.Workload) -> Policy:
+        """The policy with the microbatch and cache that the config gives, or else memory allows."""
+        config = self.config
+        rows, remat = config.batch.microbatch_rows, config.model.remat
+        policy = memory.fit(policy, state, work, runtime.device_bytes(), rows, remat)
+        if gigabytes := config.sampler.cache_gigabytes:
+            policy = dataclasses.replace(policy, cache_bytes=int(gigabytes * 1e9))
+        return policy
+
+    def evaluator(self, policy: Policy, tasks: dict[str, Task]) -> Evaluator:
+        """Evaluates on the given sets."""
+        sets, batch = eval_sets(self.config.eval), self.config.batch
+        ks = {name: sets[name].k or tuple(sorted({1, sets[name].samples})) for name in tasks}
+        rows = batch.prompts * batch.group_size
+        return Evaluator(policy, tasks, ks, self.key("evaluate"), rows, self.config.steps)

@@ -1,0 +1,159 @@
+"""What each command does with its arguments, and what it prints."""
+
+import itertools
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import grpox
+from grpox.config import resolve
+from grpox.config.resolve import Tree
+from grpox.core.errors import require
+from grpox.core.example import Completion
+from grpox.training.logs import json_line
+from grpox.training.progress import printable
+from grpox.training.run_folder import RunFolder, replacing
+
+_SCORED_AT_ONCE = 1024
+
+
+def run_train(args: Namespace, settings: Tree) -> None:
+    run = grpox.train(_given(args, settings), workdir=args.workdir)
+    if run.evaluations:
+        before, after = run.evaluations[0], run.evaluations[-1]
+        keys = ["eval_accuracy", "eval_reward"]
+        keys += [key for key in after if "/rewards/" in key and key.endswith("/mean")]
+        keys = keys if len(keys) > 3 else keys[:2]  # A lone reward is the total.
+        for key in (
+            key for key in keys if before.get(key) is not None and after.get(key) is not None
+        ):
+            name = key.removeprefix("eval_").removesuffix("/mean")
+            print(
+                f"Held-out {name}: {before[key]:.3f} before, {after[key]:.3f} after step {after['step']}"
+            )
+    print(f"Report: {run.workdir / 'report.html'}")
+
+
+def run_check(args: Namespace, settings: Tree) -> None:
+    found = grpox.check(_given(args, settings), workdir=args.workdir)
+    if args.json:
+        print(json_line(found))
+        return
+    for name, value in found.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{key} {item}" for key, item in value.items()) or "none"
+        print(
+            printable(
+                f"{name.replace('_', ' ').capitalize()}:{chr(10) if name == 'first_prompt' else ' '}{value}"
+            )
+        )
+
+
+def run_eval(args: Namespace, settings: Tree) -> None:
+    if args.output:
+        require(not Path(args.output).exists(), f"{args.output} exists. Choose another --output.")
+    metrics, rows = grpox.evaluate(_given(args, settings))
+    if args.json:
+        print(json_line(metrics))
+    for key, value in () if args.json else metrics.items():
+        if f"{key}/low" in metrics:
+            print(
+                f"{key[5:]}: {value:.3f} (95% interval {metrics[key + '/low']:.3f} to {metrics[key + '/high']:.3f})"
+            )
+        elif key.endswith(("/reward", "/unreadable_ratio", "/clipped_ratio", "/mean_length")):
+            print(f"{key[5:]}: {value:.3f}")
+    if args.output:
+        with replacing(Path(args.output)) as file:
+            file.writelines(json_line(row).encode() + b"\n" for row in rows)
+
+
+def run_export(args: Namespace, settings: Tree) -> None:
+    print(grpox.export(args.run, args.out, adapter_only=args.adapter_only, dtype=args.dtype))
+
+
+def run_data(args: Namespace, settings: Tree) -> None:
+    from grpox.data.prompts import PromptFormat
+    from grpox.data.sources import load_examples
+
+    config = resolve.resolve(_given(args, settings))
+    data, template = config.data, PromptFormat(**vars(config.prompt))
+    for example in load_examples(
+        args.file,
+        split=data.split,
+        prompt_column=data.prompt_column,
+        answer_column=data.answer_column,
+        prompt_required=template.template is None,
+    ):
+        print(
+            json_line(
+                {**example.columns, "prompt": template.body(example), "answer": example.answer}
+            )
+        )
+
+
+def run_score(args: Namespace, settings: Tree) -> None:
+    from grpox.data.sources import load_examples
+    from grpox.rewards.scorer import Scorer
+
+    config = resolve.resolve(_given(args, settings))
+    data, reward = config.data, config.reward
+    examples = load_examples(
+        args.file,
+        prompt_column=data.prompt_column,
+        answer_column=data.answer_column,
+        prompt_required=False,
+    )
+    with Scorer(
+        reward.functions, timeout_seconds=reward.timeout_seconds, workers=reward.workers
+    ) as scorer:
+        scorer.probe(examples)
+        rows = map(_completion, examples)
+        while chunk := list(itertools.islice(rows, _SCORED_AT_ONCE)):
+            scores = scorer.score(chunk)
+            for total, correct, values in zip(
+                scores.total, scores.correct, scores.values, strict=True
+            ):
+                by_name = dict(zip(scorer.names, values, strict=True))
+                print(json_line({"reward": total, "correct": correct, "scores": by_name}))
+
+
+def run_methods(args: Namespace, settings: Tree) -> None:
+    from grpox.cli.methods import list_methods
+
+    list_methods(args.json)
+
+
+def run_explain(args: Namespace, settings: Tree) -> None:
+    from grpox.cli.methods import explain
+
+    parts = resolve.resolve(resolve.read(settings)).method
+    explain(args.spec, {k: v for k, v in parts.items() if k != "name"}, args.rewards, args.json)
+
+
+def run_report(args: Namespace, settings: Tree) -> None:
+    from grpox.analysis.report import write_run_report
+
+    print(write_run_report(RunFolder(args.run)))
+
+
+def _given(args: Namespace, settings: Tree) -> Tree:
+    """The config file, then the short forms, then `--config.KEY`."""
+    short = {
+        key: value
+        for name, key in resolve.SHORT_FORMS.items()
+        if (value := getattr(args, name, None)) is not None
+    }
+    if getattr(args, "profile", False):
+        short["log.profile"] = True
+    return resolve.merge(*map(resolve.read, (args.config, short, settings)))
+
+
+def _completion(example: Any) -> Completion:
+    text = example.columns.get("completion")
+    if isinstance(text, list) and text and isinstance(text[-1], dict):
+        text = text[-1].get("content")
+    require(
+        isinstance(text, str | int | float),
+        f"{example.origin} has no `completion` column with the text to score.",
+    )
+    return Completion(example, str(text))

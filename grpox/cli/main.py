@@ -1,0 +1,106 @@
+"""Parses the command line. Nothing heavy is imported until a command needs it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import grpox
+from grpox.core.errors import UserError, require
+from grpox.training.progress import printable
+
+_SETTINGS = "Any setting can be given as --config.KEY=VALUE; docs/configuration.md lists them."
+_WITH_SETTINGS = ("train", "check", "eval", "data", "score", "explain")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns the exit status: 2 for a user's mistake."""
+    try:
+        rest, settings = _split_settings(sys.argv[1:] if argv is None else argv)
+        args = _parser().parse_args(rest)
+        require(
+            not settings or args.command in _WITH_SETTINGS, f"{args.command} takes no --config.KEY."
+        )
+        from grpox.cli import commands
+
+        getattr(commands, f"run_{args.command}")(args, settings)
+    except UserError as error:
+        notes = getattr(error, "__notes__", ())
+        print(printable("\n".join([f"Error: {error}", *notes])), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
+        return getattr(interrupt, "exit_status", 130)
+    except BrokenPipeError:  # As in `grpox data FILE | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _split_settings(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Takes out `--config.KEY=VALUE` in each form that ml_collections allows."""
+    rest, settings, left = [], {}, list(argv)
+    while left:
+        word = left.pop(0)
+        flag, found, value = word.partition("=")
+        if flag.startswith("--noconfig.") and not found:
+            settings[flag.removeprefix("--noconfig.")] = "false"
+        elif flag.startswith("--config."):
+            if not found:
+                value = left.pop(0) if left and not left[0].startswith("--") else "true"
+            settings[flag.removeprefix("--config.")] = value
+        else:
+            rest.append(word)
+    return rest, settings
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="grpox", description=grpox.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"grpox {grpox.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        epilog = _SETTINGS if name in _WITH_SETTINGS else None
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+
+    train = command("train", "Train, or resume a run. With no arguments: the embedded default.")
+    check = command("check", "Check train's arguments and show the run, without training.")
+    evaluate = command("eval", "pass@k of a model or a run, with intervals.")
+    export = command("export", "Write a run's weights as a Transformers checkpoint.")
+    data = command("data", "Print a data set's rows as training will see them.")
+    score = command("score", "Score ready-made completions.")
+    methods = command("methods", "List the methods.")
+    explain = command(
+        "explain", "Show a method's parts and settings, and how it differs from GRPO."
+    )
+    report = command("report", "Write a run's report.html again.")
+
+    for own in (train, check, evaluate, data, score):
+        own.add_argument("--config", metavar="FILE.py", help="a file with get_config()")
+    for own in (train, check, evaluate):
+        own.add_argument("--model", "--init-from", help="a hub id, a folder, or RUN[:STEP|:best]")
+        own.add_argument("--data", help="a file, a hub id or a built-in task")
+    for own in (train, check, evaluate, score):
+        own.add_argument("--reward", action="append", help="a built-in or FILE.py:NAME; repeatable")
+    for own in (train, check):
+        own.add_argument("--method", help="NAME or FILE.py:NAME, or several joined by +")
+        own.add_argument("--steps", help="the last step")
+        own.add_argument(
+            "--workdir", metavar="DIR", help="the run's folder; an existing run resumes"
+        )
+        own.add_argument("--profile", action="store_true", help="write a JAX trace of one step")
+    for own in (check, evaluate, methods, explain):
+        own.add_argument("--json", action="store_true", help="print JSON")
+    evaluate.add_argument("--output", metavar="FILE", help="write every completion, as JSON Lines")
+    export.add_argument("run", metavar="RUN", help="a run folder, or RUN:STEP or RUN:best")
+    export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--adapter-only", action="store_true", help="a LoRA adapter for PEFT")
+    export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    data.add_argument("file", metavar="FILE", help="a file, a hub id or a built-in task")
+    score.add_argument("file", metavar="FILE", help="rows with a completion")
+    explain.add_argument("spec", metavar="METHOD")
+    explain.add_argument("--rewards", metavar="1,0,0,0", help="show the advantages of this group")
+    report.add_argument("run", metavar="RUN", help="a run folder")
+    return parser

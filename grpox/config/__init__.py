@@ -1,0 +1,1 @@
+"""Every setting, and how files, flags and keywords become a checked config."""

@@ -1,0 +1,155 @@
+"""Merges config files, flags and keywords into a checked `Config`."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from grpox.config.schema import SECTIONS, TINY, Config, EvalConfig, EvalSetConfig
+from grpox.core.errors import UserError, require, unknown
+from grpox.core.settings import convert, parse
+from grpox.core.user_code import describe_failure, load_module
+
+Tree = dict[str, Any]
+T = TypeVar("T")
+
+SHORT_FORMS = {
+    "model": "model.name",
+    "data": "data.source",
+    "reward": "reward.functions",
+    "method": "method.name",
+    "steps": "steps",
+}
+
+
+def new_config() -> Any:
+    """An empty `ml_collections.ConfigDict` with every section, for a config file to fill in."""
+    from ml_collections import ConfigDict
+
+    return ConfigDict({name: {} for name in (*SECTIONS, "method")})
+
+
+def read(source: Any) -> Tree:
+    """The settings in a ConfigDict, a dictionary or `FILE.py[:ARGUMENT]`; keys may be dotted."""
+    if isinstance(source, str | os.PathLike):
+        source = _run_file(os.fspath(source))
+    require(
+        source is None or _is_tree(source),
+        f"A config is a ConfigDict, a dictionary or a Python file, not {type(source).__name__}.",
+    )
+    tree: Tree = {}
+    for key, value in (source or {}).items():
+        path = str(key).split(".")
+        if len(path) == 1 and key in SHORT_FORMS and not _is_section(key, value):
+            path = SHORT_FORMS[key].split(".")
+        tree = merge(tree, _nest(path, value))
+    return tree
+
+
+def merge(*trees: Tree) -> Tree:
+    """Later trees win, key by key at every depth."""
+    merged: Tree = {}
+    for tree in trees:
+        for key, value in tree.items():
+            both = type(value) is dict and type(merged.get(key)) is dict
+            merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    """The tree's leaves under dotted keys."""
+    flat: Tree = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}
+    return flat
+
+
+def resolve(given: Tree) -> Config:
+    """The defaults with `given` on top. Unknown keys, types and values out of range are refused."""
+    tiny = flatten(given).get("model.name", "tiny") == "tiny"
+    config = _build(Config, merge({"method": {"name": "grpo"}}, TINY if tiny else {}, given), "")
+    for part, settings in config.method.items():
+        require(
+            part == "name" or isinstance(settings, dict),
+            f"method.{part} is not a setting. Write method.PART.SETTING; `grpox explain` lists them.",
+        )
+    eval_sets(config.eval)
+    return config
+
+
+def eval_sets(config: EvalConfig) -> dict[str, EvalSetConfig]:
+    """The named sets, or one called `test`; each inherits what it does not set."""
+    shared = {f.name: getattr(config, f.name) for f in dataclasses.fields(EvalSetConfig)}
+    sets = {name: own if type(own) is dict else {"data": own} for name, own in config.sets.items()}
+    return {
+        name: _build(EvalSetConfig, shared | own, f"eval.sets.{name}.")
+        for name, own in (sets or {"test": {}}).items()
+    }
+
+
+def as_tree(config: Any) -> Tree:
+    """A config as nested dictionaries. Objects in it are not copied."""
+    return {
+        k: as_tree(v) if k in SECTIONS and isinstance(config, Config) else v
+        for k, v in vars(config).items()
+    }
+
+
+def _build(kind: type[T], values: Any, prefix: str) -> T:
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    require(
+        isinstance(values, dict),
+        f"{prefix[:-1]} is a section, not a setting. Its keys: {', '.join(fields)}.",
+    )
+    found = {}
+    for name, value in values.items():
+        key = prefix + name
+        if name not in fields:
+            raise unknown("config key", key, (prefix + known for known in fields))
+        if key in SECTIONS:
+            found[name] = _build(SECTIONS[key], value, key + ".")  # type: ignore[arg-type]
+            continue
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        found[name] = value = convert(value, fields[name].type, key)
+        if name in ("options", "chat_template_kwargs"):
+            found[name] = {k: parse(v) if isinstance(v, str) else v for k, v in value.items()}
+        low, high = fields[name].metadata["bounds"]
+        if isinstance(value, int | float):
+            require(value >= low, f"{key} is {value}, but must be at least {low}.")
+            require(value <= high, f"{key} is {value}, but must be at most {high}.")
+    return kind(**found)
+
+
+def _is_tree(value: Any) -> bool:
+    return type(value) is dict or type(value).__name__ in ("ConfigDict", "FrozenConfigDict")
+
+
+def _is_section(key: str, value: Any) -> bool:
+    return _is_tree(value) and not (key == "reward" and "function" in value)
+
+
+def _nest(path: list[str], value: Any) -> Tree:
+    if _is_tree(value) and path != ["reward", "functions"]:
+        value = merge(*(_nest(str(k).split("."), v) for k, v in value.items()))
+    for key in reversed(path):
+        value = {key: value}
+    return value
+
+
+def _run_file(spec: str) -> Any:
+    file, found, argument = spec.rpartition(".py:")
+    file, arguments = (file + ".py", [argument]) if found else (spec, [])
+    get_config = getattr(load_module(file), "get_config", None)
+    if not callable(get_config):
+        raise UserError(f"{file} must define get_config(), which returns the settings.")
+    require(
+        not arguments or inspect.signature(get_config).parameters,
+        f"get_config() in {file} takes no argument, but got {argument!r}.",
+    )
+    try:
+        config = get_config(*arguments)
+    except Exception as error:
+        raise UserError(f"get_config() in {file} fails: {describe_failure(error)}") from error
+    require(config is not None, f"get_config() in {file} returns nothing. End it with a return.")
+    return config

@@ -1,0 +1,179 @@
+"""Every setting with its type, default and meaning. docs/configuration.md is generated from it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+def setting(default: Any, doc: str, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A field with its documentation and, for a number, its inclusive bounds."""
+    metadata = {"doc": doc, "bounds": (low, high)}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = setting("tiny", "`--model`: a hub id, a folder, a run as `RUN[:STEP]`, or `tiny`")
+    revision: str | None = setting(None, "A hub branch or commit")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Type of matmul inputs; `auto` is bfloat16 where the hardware has it"
+    )
+    lora_rank: int = setting(0, "Train a LoRA adapter of this rank; 0 trains all weights", 0)
+    lora_alpha: float | None = setting(None, "LoRA's alpha; by default twice the rank", 1e-9)
+    adapter: str | None = setting(None, "A PEFT LoRA folder to go on training")
+    remat: bool | None = setting(
+        None, "Recompute layers in the backward pass; by default if need be"
+    )
+    width: int = setting(64, "Hidden width of `tiny`", 16)
+    layers: int = setting(2, "Layers of `tiny`", 1)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: Any = setting(None, "`--data`: a file, a hub id, a built-in task or a list of rows")
+    split: str = setting("train", "The split, where the source has several")
+    prompt_column: str | None = setting(None, "The prompt's column, if it has no usual name")
+    answer_column: str | None = setting(None, "The same for the answer")
+    max_prompt_tokens: int | None = setting(None, "By default, what the context leaves room for", 1)
+    overlong: Literal["error", "drop", "cut"] = setting("error", "What happens to longer prompts")
+
+
+@dataclass(frozen=True)
+class PromptConfig:
+    system: str | None = setting(None, "A system prompt")
+    template: str | None = setting(None, "The prompt as text with `{column}` in it")
+    chat_template: str = setting("auto", "`auto`, `on`, `off`, a .jinja file or Jinja text")
+    chat_template_kwargs: dict[str, Any] = setting({}, "Variables for the chat template")
+    prefill: str = setting("", "The start of every answer. Rewards see it; it is not trained on")
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    functions: tuple[Any, ...] = setting((), "`--reward`; by default the data's own, if it has one")
+    timeout_seconds: float = setting(5.0, "Limit for one completion in a worker", 1e-3)
+    workers: int | None = setting(None, "Worker processes; by default one per core, up to 8", 1)
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    prompts: int = setting(8, "Prompts per step, over all devices", 1)
+    group_size: int = setting(8, "Completions per prompt", 1)
+    microbatch_rows: int | None = setting(
+        None, "Completions per device in one training pass; by default what memory allows", 1
+    )
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    max_new_tokens: int = setting(256, "Cap on a completion's length", 1)
+    temperature: float = setting(1.0, "Also applied when scoring. Only evaluation may use 0", 0)
+    top_k: int = setting(0, "Draw from the k likeliest tokens; 0 is off", 0)
+    top_p: float = setting(1.0, "Draw from the likeliest tokens that hold this mass", 1e-6, 1)
+    stop: tuple[str, ...] = setting((), "Strings that end a completion, and stay in it")
+    cache_gigabytes: float | None = setting(
+        None, "KV cache per device; by default what memory allows", 1e-9
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Any = setting("adamw", "An optax optimiser: its name, `FILE.py:NAME`, or the object")
+    options: dict[str, Any] = setting({}, "Keywords for it, such as `b2`")
+    learning_rate: float = setting(1e-6, "The peak rate", 0)
+    schedule: Literal["constant", "linear", "cosine"] = setting("constant", "Decay after warm-up")
+    warmup_steps: int = setting(0, "Steps of linear warm-up", 0)
+    final_fraction: float = setting(0.0, "The share of the peak at which the decay ends", 0, 1)
+    horizon: int | None = setting(None, "Where schedules end; by default the first `steps`", 1)
+    weight_decay: float = setting(0.0, "On matrices, not on norms and biases", 0)
+    clip_norm: float = setting(1.0, "Largest global norm of the gradient; 0 is off", 0)
+
+
+@dataclass(frozen=True)
+class WarmStartConfig:
+    steps: int = setting(0, "Steps of supervised fitting before reinforcement learning", 0)
+    data: Any = setting(None, "Rows with a `completion`, `solution` or answer; by default `--data`")
+    rows: int = setting(32, "Rows per step", 1)
+    learning_rate: float = setting(1e-5, "AdamW's peak rate: 5% warm-up, then a linear decay", 0)
+    max_tokens: int | None = setting(None, "Longest target; by default `sampler.max_new_tokens`", 1)
+
+
+@dataclass(frozen=True)
+class EvalSetConfig:
+    data: Any = setting(None, "Prompts to evaluate; by default a built-in task's held-out split")
+    split: str = setting("test", "The split, where the source has several")
+    rewards: tuple[Any, ...] = setting((), "By default those of training")
+    limit: int | None = setting(None, "Use only the first so many prompts", 1)
+    samples: int = setting(1, "Completions per prompt", 1)
+    k: tuple[int, ...] = setting((), "Each k of pass@k; by default 1 and `samples`")
+    temperature: float | None = setting(None, "By default the sampler's; 0 is greedy", 0)
+    max_new_tokens: int | None = setting(None, "By default the sampler's", 1)
+
+
+@dataclass(frozen=True)
+class EvalConfig(EvalSetConfig):
+    every: int = setting(0, "Steps between evaluations; the start and the end always have one", 0)
+    sets: dict[str, Any] = setting({}, "Named sets, each with any of the eight keys above")
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    data: int | None = setting(None, "Copies of the weights", 1)
+    fsdp: int | None = setting(None, "Shards of the weights; by default all other devices", 1)
+    tensor: int = setting(1, "Devices that share each matmul", 1)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = setting(50, "Steps between checkpoints; the last step is always saved", 0)
+    keep: int = setting(2, "How many of the latest to keep", 1)
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    completions: int = setting(16, "Samples written per step", 0)
+    tensorboard: bool = setting(True, "Write TensorBoard events")
+    wandb_project: str | None = setting(None, "Log to this W&B project")
+    quiet: bool = setting(False, "Show warnings only")
+    profile: bool = setting(False, "`--profile`: write a JAX trace of the second step")
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = setting(
+        0, "Fixes the order of prompts, every sample and any random weights", 0, 2**31 - 1
+    )
+    steps: int = setting(100, "`--steps`: a step is one batch of rollouts and its updates", 0)
+    method: dict[str, Any] = setting(
+        {"name": "grpo"}, "`method.name` is `--method`; `grpox explain` lists `method.PART.SETTING`"
+    )
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    prompt: PromptConfig = field(default_factory=PromptConfig)
+    reward: RewardConfig = RewardConfig()
+    batch: BatchConfig = BatchConfig()
+    sampler: SamplerConfig = SamplerConfig()
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    warm_start: WarmStartConfig = WarmStartConfig()
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    mesh: MeshConfig = MeshConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+
+SECTIONS = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
+
+# The embedded default: these replace the defaults above when the model is `tiny`.
+TINY = {
+    "steps": 400,
+    "data": {"source": "addition"},
+    "batch": {"prompts": 16},
+    "sampler": {"max_new_tokens": 6},
+    "optimizer": {"learning_rate": 3e-4, "schedule": "linear"},
+    "warm_start": {"steps": 600, "rows": 64, "learning_rate": 3e-3},
+    "eval": {"limit": 512, "samples": 8},
+    "checkpoint": {"every": 500},
+    "log": {"completions": 4},
+}

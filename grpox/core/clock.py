@@ -1,0 +1,54 @@
+"""Times the phases of a step, with compilation counted apart."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+
+import jax
+
+
+class _Compiling:
+    """The seconds that this process has spent tracing, lowering and compiling."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._spans: list[tuple[float, float]] = []
+        jax.monitoring.register_event_time_span_listener(self._note)
+
+    def _note(self, event: str, start_time: float, end_time: float, **_: object) -> None:
+        if not event.startswith("/jax/core/compile/"):
+            return
+        while self._spans and self._spans[-1][0] >= start_time:  # Nested in this one.
+            start, end = self._spans.pop()
+            self.seconds -= end - start
+        self._spans.append((start_time, end_time))
+        self.seconds += end_time - start_time
+
+
+_COMPILING = _Compiling()
+
+
+class Clock:
+    """Starts when it is made."""
+
+    def __init__(self) -> None:
+        self._started, self._compiled = time.perf_counter(), _COMPILING.seconds
+        self._phases: dict[str, float] = collections.defaultdict(float)
+
+    def seconds(self) -> float:
+        """The time so far, compilation aside."""
+        return time.perf_counter() - self._started - (_COMPILING.seconds - self._compiled)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Adds the time inside to `time/<name>`, and marks it in a profile."""
+        start = self.seconds()
+        with jax.profiler.TraceAnnotation(name):
+            yield
+        self._phases[f"time/{name}"] += self.seconds() - start
+
+    def metrics(self) -> dict[str, float]:
+        """`step_time`, and the seconds of each phase and of compilation."""
+        compiling = _COMPILING.seconds - self._compiled
+        return {"step_time": self.seconds(), **self._phases, "time/compile": compiling}

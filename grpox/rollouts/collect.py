@@ -1,0 +1,122 @@
+"""Collects one step's batch, through the method's collectors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from grpox.core.batch import Batch
+from grpox.core.clock import Clock
+from grpox.core.method import Method
+from grpox.core.parts import Collector, Context, Part
+from grpox.data.order import draw
+from grpox.data.prompts import PromptSet
+from grpox.models.decoder import Weights
+from grpox.policies.policy import Policy
+from grpox.policies.sampler import Sampler
+from grpox.rollouts.generate import Generated, Task, describe, known_mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Collected:
+    """A step's batch.
+
+    Attributes:
+        cursor: the place in the stream of prompts at which the next step starts.
+        metrics: about all that was sampled, before any filtering.
+        record: the log's entry for a group and row of the batch; None without sampled text.
+    """
+
+    batch: Batch
+    cursor: int
+    metrics: dict[str, float]
+    record: Callable[[int, int], dict[str, Any]] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class OnPolicy:
+    """A source of batches that the policy samples itself."""
+
+    task: Task
+    policy: Policy
+    method: Method
+    count: int
+    seed: int
+    max_steps: int
+    warn: Callable[[str], None]
+
+    @property
+    def prompts(self) -> PromptSet:
+        """What the batches' `prompt_index` points into."""
+        return self.task.prompts
+
+    def __call__(self, weights: Weights, cursor: int, context: Context, clock: Clock) -> Collected:
+        with clock.phase("sample"):
+            step = _Step(self, Sampler(self.policy, weights), cursor, context, clock)
+        collect: Callable[[int], Batch] = step.fresh
+        for collector in self.method.active(Collector):
+            collect = functools.partial(collector.collect, inner=collect, rollouts=step)
+        batch = collect(self.count)
+        first = np.concatenate([generated.batch.correct for generated in step.first_attempts])
+        batch = batch.replace(pass_rate=np.float32(known_mean(first)))
+        metrics = describe(step.rounds) | step.metrics
+        metrics["sampling/rounds"] = len(step.rounds)
+        metrics["sampling/prompts"] = step.cursor - cursor
+        metrics["sampling/completions"] = sum(r.batch.lengths.size for r in step.rounds)
+        metrics["sampled_tokens"] = int(sum(r.batch.lengths.sum() for r in step.rounds))
+        return Collected(batch, step.cursor, metrics, functools.partial(_find, step.rounds, batch))
+
+
+class _Step:
+    """What collectors see: an implementation of `core.parts.Rollouts`."""
+
+    def __init__(
+        self, source: OnPolicy, sampler: Sampler, cursor: int, context: Context, clock: Clock
+    ) -> None:
+        self._source, self._sampler, self._context, self._clock = source, sampler, context, clock
+        self.cursor = cursor
+        self.rounds: list[Generated] = []
+        self.first_attempts: list[Generated] = []
+        self.metrics: dict[str, float] = {}
+
+    def fresh(self, count: int) -> Batch:
+        index = draw(self._source.seed, len(self._source.prompts), self.cursor, count)
+        self.cursor += count
+        self.first_attempts.append(self._generate(index))
+        return self.first_attempts[-1].batch
+
+    def resample(self, batch: Batch) -> Batch:
+        return self._generate(batch.prompt_index).batch
+
+    def informative(self, batch: Batch) -> np.ndarray:
+        return np.any([part.informative(batch) for part in self._source.method.active(Part)], 0)
+
+    def log(self, name: str, value: float) -> None:
+        self.metrics[name] = float(value)
+
+    def warn(self, message: str) -> None:
+        self._source.warn(message)
+
+    def _generate(self, index: np.ndarray) -> Generated:
+        source, context, rows = self._source, self._context, index.tolist()
+        with self._clock.phase("sample"):
+            key = jax.random.fold_in(context.key, len(self.rounds))
+            samples = source.task.sample(self._sampler, rows, key, max(source.count, len(rows)))
+        with self._clock.phase("reward"):
+            done = int(context.step) - 1  # TRL's global_step counts finished steps.
+            self.rounds.append(
+                source.task.score(self._sampler, rows, samples, done, source.max_steps)
+            )
+        return self.rounds[-1]
+
+
+def _find(rounds: list[Generated], batch: Batch, group: int, row: int) -> dict[str, Any]:
+    """A row's record, wherever the collectors have moved it; empty if they made it up."""
+    for generated in reversed(rounds):
+        for candidate in np.flatnonzero(generated.batch.prompt_index == batch.prompt_index[group]):
+            if np.array_equal(generated.batch.tokens[candidate, row], batch.tokens[group, row]):
+                return generated.record(candidate * batch.tokens.shape[1] + row)
+    return {}

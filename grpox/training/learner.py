@@ -1,0 +1,213 @@
+"""From a collected batch to new weights: transforms, the schedule, and each update."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpox.core.batch import Batch
+from grpox.core.method import Method
+from grpox.core.objective import Objective
+from grpox.core.parts import Context, Need, Schedule, Tokens, Transform
+from grpox.models import sharding
+from grpox.models.decoder import Weights
+from grpox.policies.policy import Policy
+from grpox.training import step as compiled
+from grpox.training.optimizer import Optimizer
+
+_token_weights = jax.jit(Objective.weights)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Every array that a run needs to go on.
+
+    Attributes:
+        params: the weights that are trained: all of them, or an adapter.
+        frozen: the others.
+        reference: `params` as they were at the start; empty if the method needs no reference.
+        method: each transform's state, by name.
+    """
+
+    params: Weights
+    frozen: Weights
+    reference: Weights
+    optimizer: Any
+    method: dict[str, Any]
+
+    @property
+    def weights(self) -> Weights:
+        """The policy's."""
+        return {**self.frozen, **self.params}
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """Runs any method on a policy."""
+
+    policy: Policy
+    method: Method
+    optimizer: Optimizer
+    temperature: float = 1.0
+
+    def init(self, params: Weights, frozen: Weights) -> TrainState:
+        """The state before the first step."""
+        reference = params if Need.REFERENCE in self.method.needs() else {}
+        optimizer = compiled.init_optimizer(self.policy.mesh, self.optimizer, params)
+        # Numbers get a fixed type, which they keep through updates and checkpoints.
+        method = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.method.init())
+        return TrainState(params, frozen, jax.tree.map(jnp.copy, reference), optimizer, method)
+
+    def learn(
+        self,
+        state: TrainState,
+        batch: Batch,
+        prompts: Sequence[np.ndarray],
+        context: Context,
+        learning_rate: float,
+    ) -> tuple[TrainState, Batch, dict[str, float]]:
+        """All updates on one batch. Consumes `state`; also returns the batch with advantages."""
+        batch = self._annotate(state, batch, prompts, batch.valid, self.method.needs(Transform))
+        transformed = self.method.transform(batch, jax.device_get(state.method), context)
+        batch, method_state, metrics = jax.device_get(transformed)
+        state = dataclasses.replace(state, method=method_state)
+
+        updates = [batch.valid]
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(context.key)))
+        for schedule in self.method.active(Schedule):
+            updates, found = schedule.plan(updates, batch, rng)
+            metrics.update(found)
+
+        signal = (np.atleast_3d(batch.advantages) != 0) & batch.loss_mask
+        useful = (batch.loss_mask if self.method.objective.terms else signal).any(-1)
+        first, later = (useful & np.any(some, axis=0) for some in (updates[:1], updates[1:]))
+        batch = self._annotate(
+            state, batch, prompts, first | later, self.method.needs() - {Need.OLD_LOGPS}
+        )
+        if batch.old_logps is None:  # The first update's own pass gives those of its rows.
+            batch = self._annotate(state, batch, prompts, later & ~first, {Need.OLD_LOGPS})
+        batch = batch.replace(old_logps=np.array(batch.old_logps))
+
+        totals: dict[str, float] = collections.defaultdict(float)
+        for number, rows in enumerate(updates):
+            gradient, sums = self.gradient(
+                state, batch, prompts, rows, useful, context, number == 0
+            )
+            params, optimizer_state, norm = compiled.apply(
+                self.policy.mesh,
+                optimizer=self.optimizer,
+                params=state.params,
+                optimizer_state=state.optimizer,
+                gradient=gradient,
+                learning_rate=learning_rate,
+            )
+            del gradient
+            state = dataclasses.replace(state, params=params, optimizer=optimizer_state)
+            sums |= {"grad_norm": float(norm), "skipped_updates": not np.isfinite(float(norm))}
+            for name, value in sums.items():
+                totals[name] += value
+
+        metrics |= _update_metrics(totals, len(updates)) | _sampler_gap(batch, first | later)
+        metrics["frac_zero_advantage"] = 1 - signal.any((1, 2)).mean()
+        return state, batch, {name: np.asarray(value).item() for name, value in metrics.items()}
+
+    def gradient(
+        self,
+        state: TrainState,
+        batch: Batch,
+        prompts: Sequence[np.ndarray],
+        rows: np.ndarray,
+        useful: np.ndarray,
+        context: Context,
+        on_policy: bool,
+    ) -> tuple[Weights, dict[str, float]]:
+        """The gradient of one update over `rows`, and sums of its loss and metrics.
+
+        Rows that are not `useful` add nothing: they count in the denominators, but are not run.
+        If `on_policy`, the log-probs of this pass are written to `batch.old_logps`.
+        """
+        mesh, objective = self.policy.mesh, self.method.objective
+        weights = jax.device_get(_token_weights(objective, batch, rows))
+        tokens = Tokens(
+            logps=None,
+            old_logps=batch.old_logps,
+            ref_logps=batch.ref_logps,
+            sampler_logps=batch.sampler_logps,
+            advantages=np.broadcast_to(np.atleast_3d(batch.advantages), batch.tokens.shape),
+            mask=batch.loss_mask,
+        )
+        gradient = compiled.zeros_like(mesh, state.params)
+        sums: dict[str, float] = collections.defaultdict(float)
+        sums["trained_tokens"] = batch.loss_mask[rows & useful].sum()
+        results = []
+        for micro in self.policy.microbatches(prompts, batch, rows & useful):
+            inputs = jax.tree.map(micro.gather, {"tokens": tokens, "weights": weights})
+            gradient, found = compiled.accumulate(
+                self.policy.decoder,
+                mesh,
+                gradient=gradient,
+                params=state.params,
+                frozen=state.frozen,
+                objective=objective,
+                context=context,
+                temperature=self.temperature,
+                on_policy=on_policy,
+                **sharding.put({**inputs, "pack": micro.pack}, sharding.by_rows(mesh)),
+            )
+            results.append((micro, found))
+            if len(results) > 1:  # Pack one microbatch ahead of the device, and no more.
+                jax.block_until_ready(results[-2][1])
+        for micro, found in results:
+            loss, metric_sums, logps = jax.device_get(found)
+            for name, value in {"loss": loss, **metric_sums}.items():
+                sums[name] += float(value)
+            sums["computed_tokens"] += micro.pack.ids.size
+            if on_policy:
+                micro.scatter(logps, batch.old_logps)
+        return gradient, sums
+
+    def _annotate(
+        self,
+        state: TrainState,
+        batch: Batch,
+        prompts: Sequence[np.ndarray],
+        rows: np.ndarray,
+        needs: set[Need],
+    ) -> Batch:
+        """Fills in the log-probs that are needed and still missing, for some rows."""
+        sources = {
+            Need.OLD_LOGPS: ("old_logps", state.params),
+            Need.REFERENCE: ("ref_logps", state.reference),
+        }
+        for need, (field, params) in sources.items():
+            if need in needs and getattr(batch, field) is None:
+                weights = {**state.frozen, **params}
+                logps = self.policy.score(weights, prompts, batch, rows, self.temperature)
+                batch = batch.replace(**{field: logps})
+        return batch
+
+
+def _update_metrics(totals: dict[str, float], updates: int) -> dict[str, float]:
+    """Counts as they are, loss and norm per update, and the objective's metrics per token."""
+    totals = dict(totals)
+    counts = {
+        name: int(totals.pop(name, 0))
+        for name in ("trained_tokens", "computed_tokens", "skipped_updates")
+    }
+    means = {name: totals.pop(name, 0) / max(1, updates) for name in ("loss", "grad_norm")}
+    per_token = {name: total / max(1, counts["trained_tokens"]) for name, total in totals.items()}
+    return {**means, **per_token, **counts, "updates": updates}
+
+
+def _sampler_gap(batch: Batch, rows: np.ndarray) -> dict[str, float]:
+    """How far the sampler's log-probs lie from the training pass's, on the rows that had one."""
+    gap = np.abs(batch.old_logps - batch.sampler_logps)[batch.loss_mask & rows[..., None]]
+    if not gap.size or np.isnan(gap).all():
+        return {}
+    name = "sampling/sampling_logp_difference"
+    return {f"{name}/mean": gap.mean(), f"{name}/max": gap.max()}

@@ -1,0 +1,157 @@
+"""The one training loop: collect, learn, evaluate, log, save."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from grpox.core.batch import Batch
+from grpox.core.clock import Clock
+from grpox.core.parts import Context
+from grpox.data.prompts import PromptSet
+from grpox.models.decoder import Weights
+from grpox.rollouts.collect import Collected
+from grpox.training.health import Health
+from grpox.training.interrupts import Interrupted, StopRequest
+from grpox.training.learner import Learner, TrainState
+from grpox.training.logs import Logs
+from grpox.training.optimizer import RateSchedule
+from grpox.training.progress import Progress
+from grpox.training.saver import Position, Saver
+
+Rows = list[dict[str, Any]]
+Evaluate = Callable[[Weights, int], tuple[dict[str, float], Rows]]
+
+
+class Source(Protocol):
+    """Where batches come from: the policy's own samples, or demonstrations."""
+
+    @property
+    def prompts(self) -> PromptSet:
+        """What the batches' `prompt_index` points into."""
+
+    def __call__(self, weights: Weights, cursor: int, context: Context, clock: Clock) -> Collected:
+        """The batch that starts at `cursor` in the stream of prompts."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loop:
+    """Everything that stays the same over a run.
+
+    Attributes:
+        steps: the last step. It is always evaluated and saved.
+        evaluate: gives metrics and completions for some weights at a step.
+        eval_every: 0 evaluates only at the start and the end.
+        save_every: 0 saves only at the end.
+        logged_completions: how many samples of each step go to the log.
+        profile_dir: where to write a trace of the second step run.
+    """
+
+    title: str
+    learner: Learner
+    source: Source
+    rate: RateSchedule
+    key: jax.Array
+    steps: int
+    saver: Saver
+    logs: Logs
+    progress: Progress
+    evaluate: Evaluate | None = None
+    eval_every: int = 0
+    save_every: int = 0
+    logged_completions: int = 0
+    profile_dir: str | None = None
+
+    def run(self, state: TrainState, resumed: Position | None) -> TrainState:
+        """Trains up to `steps`, from the start or from a checkpoint's position. Consumes `state`."""
+        position, health = resumed or Position(), Health()
+        profiled = min(position.step + 2, self.steps)
+        with StopRequest() as stop, self.progress.phase(self.title, position.step, self.steps):
+            if resumed is None:
+                self._conclude(state, position, {}, [])
+            while position.step < self.steps and not stop.number:
+                with self._profile(position.step + 1 == profiled):
+                    state, position, metrics, samples = self._step(state, position)
+                self.progress.advance(position.step, metrics, samples[0] if samples else None)
+                for warning in health.observe(metrics):
+                    self.progress.warn(warning)
+                self._conclude(state, position, metrics, samples)
+            self._save(state, position)
+        if stop.number:
+            message = f"Stopped and saved at step {position.step}. Run the same command to resume."
+            raise Interrupted(stop.number, message)
+        return state
+
+    def _step(
+        self, state: TrainState, position: Position
+    ) -> tuple[TrainState, Position, dict[str, float], Rows]:
+        step, clock = position.step + 1, Clock()
+        progress = min(1.0, (step - 1) / max(1, self.rate.horizon - 1))
+        collecting, learning = (
+            Context(np.int32(step), np.float32(progress), key) for key in _keys(self.key, step)
+        )
+        try:
+            collected = self.source(state.weights, position.cursor, collecting, clock)
+        except Exception:  # Such as a failing reward. The state is still that of the last step.
+            self._save(state, position)
+            raise
+        prompts = [self.source.prompts.ids(i) for i in collected.batch.prompt_index.tolist()]
+        with clock.phase("update"):
+            state, batch, metrics = self.learner.learn(
+                state, collected.batch, prompts, learning, self.rate(step)
+            )
+        metrics = collected.metrics | metrics | clock.metrics()
+        sampled = int(metrics.get("sampled_tokens", 0))
+        position = Position(step, collected.cursor, position.sampled_tokens + sampled)
+        flops = self.learner.policy.decoder.arch.size * (
+            2 * sampled + (4 if state.frozen else 6) * metrics["computed_tokens"]
+        )
+        metrics["num_tokens"] = position.sampled_tokens
+        metrics["speed/tokens_per_second"] = sampled / metrics["step_time"]
+        metrics["speed/model_flops_per_second"] = flops / metrics["step_time"]
+        if not self.learner.optimizer.has_own_rate:
+            metrics["learning_rate"] = self.rate(step)
+        samples = list(itertools.islice(_samples(collected, batch), self.logged_completions))
+        return state, position, metrics, samples
+
+    def _conclude(
+        self, state: TrainState, position: Position, metrics: dict[str, float], samples: Rows
+    ) -> None:
+        """Logs a step, after evaluating and before saving if those are due."""
+        step, evaluated = position.step, []
+        if self.evaluate and (step in (0, self.steps) or _due(step, self.eval_every)):
+            found, evaluated = self.evaluate(state.weights, step)
+            self.saver.offer_best(state, step, found["eval_reward"])
+            metrics = metrics | found
+        self.logs.write(step, metrics, samples, evaluated)
+        if step and _due(step, self.save_every):
+            self._save(state, position)
+
+    def _save(self, state: TrainState, position: Position) -> None:
+        self.logs.sync()
+        self.saver.save(state, position)
+
+    def _profile(self, now: bool) -> contextlib.AbstractContextManager[Any]:
+        if now and self.profile_dir:
+            return jax.profiler.trace(self.profile_dir, create_perfetto_trace=True)
+        return contextlib.nullcontext()
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+@jax.jit
+def _keys(key: jax.Array, step: int) -> tuple[jax.Array, ...]:
+    return tuple(jax.random.split(jax.random.fold_in(key, step)))
+
+
+def _samples(collected: Collected, batch: Batch) -> Iterator[dict[str, Any]]:
+    """The batch's rows for the log, each with its mean advantage."""
+    for group, row in np.argwhere(batch.valid).tolist() if collected.record else ():
+        advantages = np.atleast_3d(batch.advantages)[group, row, : batch.lengths[group, row]]
+        yield collected.record(group, row) | {"advantage": float(advantages.mean())}

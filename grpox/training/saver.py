@@ -1,0 +1,117 @@
+"""What a run saves and when it can be trusted: the latest states, and the best weights."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+from grpox.core.errors import UserError
+from grpox.models import sharding
+from grpox.training.checkpoints import Checkpoints
+from grpox.training.learner import TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """How far a run has come. With the seed, it fixes every prompt and random key still to come."""
+
+    step: int = 0
+    cursor: int = 0
+    sampled_tokens: int = 0
+
+
+class Saver:
+    """Writes `checkpoints/` and `best/` in a run's folder."""
+
+    def __init__(
+        self, folder: Path, mesh: sharding.AnyMesh, keep: int, with_frozen: bool, judge: str = ""
+    ) -> None:
+        """Opens the folder.
+
+        Args:
+            folder: the run's.
+            mesh: onto which states are restored.
+            keep: how many of the latest states to keep.
+            with_frozen: save frozen weights too, since they cannot be loaded again from a model.
+            judge: identifies the evaluation. A best score under another one does not count.
+        """
+        self._mesh, self._with_frozen, self._judge = mesh, with_frozen, judge
+        self._latest = Checkpoints(folder / "checkpoints", keep)
+        self._best = Checkpoints(folder / "best", 1)
+        self._saved_step: int | None = None
+        notes = [self._best.notes(step) for step in self._best.steps()]
+        self._best_score = max(
+            (n["score"] for n in notes if n["judge"] == judge), default=-math.inf
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._latest, self._best:
+            pass
+
+    def save(self, state: TrainState, position: Position) -> None:
+        """Saves the whole state, unless this step is saved already."""
+        if position.step != self._saved_step:
+            trees = self._trees(state)
+            trees["method"] = sharding.put(
+                jax.device_get(state.method), sharding.replicated(self._mesh)
+            )
+            self._latest.save(
+                position.step,
+                trees,
+                {"position": vars(position), "shapes": _shapes(self._weights(state))},
+            )
+            self._saved_step = position.step
+
+    def offer_best(self, state: TrainState, step: int, score: float) -> None:
+        """Saves the weights if their score is the highest so far."""
+        if score > self._best_score:
+            trees = self._weights(state)
+            self._best.save(
+                step, trees, {"score": score, "judge": self._judge, "shapes": _shapes(trees)}
+            )
+            self._best_score = score
+
+    def restore(
+        self, abstract: TrainState, warn: Callable[[str], None]
+    ) -> tuple[TrainState, Position] | None:
+        """The newest state that can be read, if any was saved. Unsaved frozen weights stay abstract."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self._latest.steps()):
+            try:
+                position = Position(**self._latest.notes(step)["position"])
+                trees = self._latest.restore(
+                    step, sharding.abstract(self._mesh, self._trees(abstract))
+                )
+            except (UserError, MemoryError, jax.errors.JaxRuntimeError):
+                raise
+            except Exception as error:  # TensorStore and Orbax raise many kinds.
+                damaged[step] = str(error)[:300]
+                continue
+            for later, cause in damaged.items():
+                place = self._latest.set_aside(later)
+                warn(f"The checkpoint of step {later} is damaged, and now in {place}: {cause}")
+            self._saved_step = step
+            return dataclasses.replace(abstract, **trees), position
+        if damaged:
+            raise UserError(
+                f"No checkpoint in {self._latest.path} can be read: {damaged[max(damaged)]}\n"
+                "Restore the folder from a copy, or start again in another --workdir."
+            )
+        return None
+
+    def _trees(self, state: TrainState) -> dict[str, Any]:
+        return {k: v for k, v in vars(state).items() if k != "frozen" or self._with_frozen}
+
+    def _weights(self, state: TrainState) -> dict[str, Any]:
+        return {k: v for k, v in self._trees(state).items() if k in ("params", "frozen")}
+
+
+def _shapes(trees: dict[str, Any]) -> dict[str, Any]:
+    """Lets a reader restore the weights without building the run's method or optimiser."""
+    return {tree: {name: w.shape for name, w in weights.items()} for tree, weights in trees.items()}

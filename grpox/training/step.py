@@ -1,0 +1,93 @@
+"""The compiled train step: add a microbatch's gradient, then apply the sum."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+
+from grpox.core.objective import Objective
+from grpox.core.objective import Weights as TokenWeights
+from grpox.core.parts import Context, Tokens
+from grpox.models import sharding
+from grpox.models.decoder import Decoder, Weights
+from grpox.policies.packing import Pack
+from grpox.policies.scoring import token_logps
+from grpox.training.optimizer import Optimizer
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="gradient")
+def accumulate(
+    decoder: Decoder,
+    mesh: sharding.AnyMesh,
+    *,
+    gradient: Weights,
+    params: Weights,
+    frozen: Weights,
+    pack: Pack,
+    tokens: Tokens,
+    weights: TokenWeights,
+    objective: Objective,
+    context: Context,
+    temperature: float,
+    on_policy: bool,
+) -> tuple[Weights, tuple[jax.Array, dict[str, jax.Array], jax.Array]]:
+    """Adds one microbatch to `gradient`. Also returns its loss, its metric sums and its log-probs.
+
+    In the first update on a batch, `on_policy`, this very pass gives the old log-probs.
+    """
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(sharding.ROWS),) * 2 + (P(),) * 2, out_specs=P())
+    def loss_kernel(
+        tokens: Tokens, weights: TokenWeights, objective: Objective, context: Context
+    ) -> Any:
+        return jax.lax.psum(objective.loss(tokens, weights, context), sharding.ROWS)
+
+    def loss(params: Weights) -> tuple[jax.Array, Any]:
+        logps = token_logps(decoder, mesh, {**frozen, **params}, pack, temperature)
+        old = jnp.where(on_policy, jax.lax.stop_gradient(logps), tokens.old_logps)
+        scored = dataclasses.replace(tokens, logps=logps, old_logps=old)
+        value, sums = loss_kernel(scored, weights, objective, context)
+        return value, (value, sums, logps)
+
+    own, found = jax.grad(loss, has_aux=True)(params)
+    found = jax.lax.with_sharding_constraint(found, sharding.replicated(mesh))
+    return _sharded(mesh, optax.tree.add(gradient, own)), found
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames=("params", "optimizer_state"))
+def apply(
+    mesh: sharding.AnyMesh,
+    *,
+    optimizer: Optimizer,
+    params: Weights,
+    optimizer_state: Any,
+    gradient: Weights,
+    learning_rate: float,
+) -> tuple[Weights, Any, jax.Array]:
+    """One optimiser update, and the gradient's norm. A non-finite gradient changes nothing."""
+    norm = optax.tree.norm(gradient)
+    limit = jnp.where(optimizer.clip_norm > 0, optimizer.clip_norm, jnp.inf)
+    clipped = optax.tree.scale(jnp.minimum(1, limit / norm), gradient)
+    updates, new_state = optimizer.build(learning_rate).update(clipped, optimizer_state, params)
+    new, old = (optax.apply_updates(params, updates), new_state), (params, optimizer_state)
+    return *_sharded(mesh, optax.tree.where(jnp.isfinite(norm), new, old)), norm
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def zeros_like(mesh: sharding.AnyMesh, params: Weights) -> Weights:
+    """An empty sum of gradients."""
+    return _sharded(mesh, optax.tree.zeros_like(params))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def init_optimizer(mesh: sharding.AnyMesh, optimizer: Optimizer, params: Weights) -> Any:
+    """The optimiser's first state, born sharded."""
+    return _sharded(mesh, optimizer.build(0.0).init(params))
+
+
+def _sharded(mesh: sharding.AnyMesh, tree: Any) -> Any:
+    return jax.lax.with_sharding_constraint(tree, sharding.of_tree(mesh, tree))
