@@ -96,7 +96,8 @@ class Method:
 def _transform(
     transforms: tuple[Transform, ...], batch: Batch, state: dict[str, Any], context: Context
 ) -> tuple[Batch, dict[str, Any], dict[str, Any]]:
-    state, metrics = dict(state), {}
+    state = dict(state)
+    metrics: dict[str, Any] = {}
     for index, part in enumerate(transforms):
         own = dataclasses.replace(context, key=jax.random.fold_in(context.key, index))
         batch, state[part.name], found = part.update(batch, state[part.name], own)

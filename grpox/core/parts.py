@@ -116,7 +116,7 @@ class Part:
         return True
 
     def check(self, others: tuple["Part", ...]) -> None:
-        """Raises `UserError` for a bad setting, or for a property of another part it cannot bear."""
+        """Raises `UserError` for a bad setting, or for another part that it cannot bear."""
 
     def pools_tokens(self) -> bool:
         """Whether it makes the loss at one token send gradient to the other tokens of its row."""

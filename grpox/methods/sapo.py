@@ -31,5 +31,5 @@ SAPO = Recipe(
     paper="SAPO, arXiv:2511.20347",
     dimensions=("stability and efficiency",),
     evidence="Equations and temperatures: secondary (TRL, verl).",
-    ours=("It keeps the base's averaging; GRPO's sequence mean is the published one.",),
+    ours=("It keeps the base's averaging; TRL always takes the sequence mean.",),
 )

@@ -1,0 +1,147 @@
+"""Small batches, and the way from a batch to a loss, without a model."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpox.core.batch import Batch
+from grpox.core.parts import Collector, Context, Schedule, Tokens, Transform
+
+NAN = float("nan")
+
+
+def context(progress=0.0):
+    return Context(step=np.int32(1), progress=np.float32(progress), key=jax.random.key(0))
+
+
+def close(actual, expected, atol=1e-6):
+    np.testing.assert_allclose(actual, expected, atol=atol, rtol=0, equal_nan=False)
+
+
+def transformed(method, batch):
+    """The batch after the method's transforms. Unlike `Method.transform`, not compiled."""
+    for part in method.active(Transform):
+        batch = part.update(batch, part.init(), context())[0]
+    return batch
+
+
+def advantages(variant, method, batch):
+    return variant(lambda b: transformed(method, b).advantages)(batch)
+
+
+def with_scores(batch, **by_role):
+    """The batch with further [P, G] rewards of weight 1, added to its total."""
+    extra = [np.asarray(x, np.float32).reshape(*batch.rewards.shape, 1) for x in by_role.values()]
+    scores = np.concatenate([batch.scores, *extra], -1)
+    return batch.replace(
+        scores=scores,
+        rewards=np.where(np.isnan(scores).all(-1), np.float32(NAN), np.nansum(scores, -1)),
+        reward_weights=np.ones(scores.shape[-1], np.float32),
+        reward_roles=(*batch.reward_roles, *by_role),
+    )
+
+
+def random_batch(seed, shape=(4, 4, 10)):
+    """A batch with two rewards and unequal lengths, and log-probs far enough off to be clipped."""
+    rng = np.random.default_rng(seed)
+    correct = rng.integers(0, 2, shape[:2])
+    correct[0, :2] = 1, 0
+    lengths = rng.integers(1, shape[2] + 1, shape[:2])
+    lengths[0, 1] = shape[2]
+    batch = Batch.from_rewards(correct, lengths=lengths, max_tokens=shape[2])
+    batch = with_scores(batch, auxiliary=rng.uniform(-1, 1, shape[:2]))
+    old = -rng.uniform(2, 4, shape).astype(np.float32)
+
+    def near(spread):
+        return (old + spread * rng.normal(size=shape)).astype(np.float32)
+
+    batch = batch.replace(
+        old_logps=old,
+        ref_logps=near(0.3),
+        sampler_logps=near(0.5),
+        entropies=rng.uniform(0, 2, shape).astype(np.float32),
+        finished=lengths < shape[2],
+    )
+    return batch, near(0.7)
+
+
+def tokens_of(batch, logps, rows):
+    return Tokens(
+        logps=logps,
+        old_logps=batch.old_logps,
+        sampler_logps=batch.sampler_logps,
+        ref_logps=batch.ref_logps,
+        advantages=batch.token_advantages,
+        mask=batch.loss_mask & rows[..., None],
+    )
+
+
+@jax.jit
+def loss_and_gradient(objective, batch, logps, rows):
+    """One update's loss, its gradient with respect to the log-probs, and the metrics' sums."""
+    weights = objective.weights(batch, rows)
+    (loss, metrics), gradient = jax.value_and_grad(
+        lambda x: objective.loss(tokens_of(batch, x, rows), weights, context()), has_aux=True
+    )(jnp.asarray(logps))
+    return loss, gradient, metrics
+
+
+def from_log_ratios(log_ratios, advantage, mask=None):
+    """One group whose rows have these log-ratios and advantages: a batch, log-probs and rows."""
+    log_ratios = np.asarray(log_ratios, np.float32)[None]
+    batch = Batch.from_rewards(np.zeros(log_ratios.shape[:2]), lengths=log_ratios.shape[2])
+    old = np.zeros_like(log_ratios)
+    batch = batch.replace(advantages=np.float32([advantage]), old_logps=old, ref_logps=old)
+    if mask is not None:
+        batch = batch.replace(loss_mask=np.array([mask], bool))
+    return batch, log_ratios, batch.valid
+
+
+class Script:
+    """Stands in for the loop: hands out groups with scripted rewards, and records what it hears."""
+
+    def __init__(self, groups, method=None, lengths=1):
+        self.groups, self.method, self.lengths = iter(groups), method, lengths
+        self.requests, self.resampled, self.logs, self.warnings = [], [], {}, []
+
+    def _next(self, indices):
+        rewards = [next(self.groups) for _ in indices]
+        batch = Batch.from_rewards(rewards, lengths=self.lengths, max_tokens=10)
+        return batch.replace(prompt_index=np.asarray(indices, np.int32))
+
+    def inner(self, count):
+        start = sum(self.requests)
+        self.requests.append(count)
+        return self._next(range(start, start + count))
+
+    def resample(self, batch):
+        self.resampled.append(batch.prompt_index.tolist())
+        return self._next(batch.prompt_index)
+
+    def informative(self, batch):
+        return np.any([part.informative(batch) for part in self.method.parts], axis=0)
+
+    def log(self, name, value):
+        self.logs[name] = value
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+
+def collect(method, script, count):
+    script.method, inner = method, script.inner
+    for part in method.active(Collector):
+        inner = functools.partial(part.collect, inner=inner, rollouts=script)
+    return inner(count)
+
+
+def plan(method, batch, seed=0):
+    """The row masks of the method's updates, and its schedules' metrics."""
+    batch, rng = jax.device_get(batch), np.random.default_rng(seed)
+    updates, metrics = [batch.valid], {}
+    for part in method.active(Schedule):
+        updates, found = part.plan(updates, batch, rng)
+        metrics |= found
+    return updates, metrics

@@ -1,0 +1,200 @@
+"""Rules that hold for every registered method. An exemption shows as a skip, with its reason."""
+
+import itertools
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from grpox.core.parts import Need, Term, Transform
+from grpox.methods.registry import RECIPES, resolve
+from tests.methods.support import (
+    NAN,
+    Script,
+    collect,
+    context,
+    loss_and_gradient,
+    plan,
+    random_batch,
+    tokens_of,
+)
+
+SEEDS = range(5)
+METHODS = {name: resolve(name) for name in RECIPES}
+METHODS |= {  # Each way of applying a KL penalty.
+    f"{name} with kl": resolve(name, {"kl": {"beta": 0.1}})
+    for name in ("grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline")
+}
+
+
+@pytest.fixture(params=METHODS)
+def method(request):
+    return METHODS[request.param]
+
+
+def estimate(method, batch):
+    batch, state, metrics = method.transform(batch, method.init(), context())
+    return jax.device_get(batch), state, metrics
+
+
+def step(method, batch, logps):
+    """Everything that one update on the whole batch computes."""
+    batch, state, metrics = estimate(method, batch)
+    loss, gradient, sums = loss_and_gradient(method.objective, batch, logps, batch.valid)
+    found = {"advantages": batch.token_advantages, "gradient": gradient, "loss": loss}
+    return jax.device_get({**found, "state": state, "metrics": metrics, "sums": sums})
+
+
+def rescored(batch, rows, value):
+    """The batch with every reward of these rows set to `value`, and with no other difference."""
+    correct = NAN if np.isnan(value) else 1
+
+    def put(x, new):
+        return np.where(rows.reshape(rows.shape + (1,) * (x.ndim - 2)), np.float32(new), x)
+
+    return batch.replace(
+        scores=put(batch.scores, value),
+        rewards=put(batch.rewards, 2 * value),
+        correct=put(batch.correct, correct),
+    )
+
+
+@pytest.mark.parametrize("value", [0.7, 0.0, NAN])
+def test_tied_and_unscored_groups_are_finite(method, value):
+    for seed in SEEDS:
+        batch, logps = random_batch(seed)
+        rows = np.broadcast_to(np.arange(4)[:, None] < seed, (4, 4))
+        batch = rescored(batch, rows, value)
+        if rows.all():
+            batch = batch.replace(pass_rate=batch.correct[0, 0])
+        chex.assert_tree_all_finite(step(method, batch, logps))
+
+
+def test_pitfall_3_a_batch_of_identical_rows_gives_no_signal(method):
+    if any(Need.REFERENCE in part.needs() for part in method.active(Transform)):
+        pytest.skip("exempt: its reward includes the KL, so equal scores do not tie")
+    batch, logps = random_batch(0)
+    batch = rescored(batch, batch.valid, 0.7).replace(lengths=np.full_like(batch.lengths, 9))
+    np.testing.assert_array_equal(step(method, batch, logps)["advantages"], 0)
+
+
+def test_pitfall_19_unscored_rows_and_lone_scored_rows_get_zero(method):
+    for seed in SEEDS:
+        batch, logps = random_batch(seed)
+        unscored = np.arange(4) < np.array([[0], [1], [3], [4]])
+        found = step(method, rescored(batch, unscored, NAN), logps)["advantages"]
+        assert found[0].any() and not found[unscored].any() and not found[2].any()
+
+
+def test_pitfall_19_an_unscored_row_changes_no_other_advantage(method):
+    for seed in SEEDS:
+        batch, logps = random_batch(seed)
+        gone = np.eye(4, dtype=bool)
+        unscored = step(method, rescored(batch, gone, NAN), logps)["advantages"]
+        absent = step(method, batch.replace(valid=~gone), logps)["advantages"]
+        np.testing.assert_allclose(unscored, absent, atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("fields", [["loss_mask"], ["loss_mask", "valid"]])
+def test_pitfall_2_a_fully_masked_batch_gives_zero_and_no_update(method, fields):
+    batch, logps = random_batch(0)
+    batch = batch.replace(**{name: np.zeros_like(getattr(batch, name)) for name in fields})
+    found = step(method, batch, logps)
+    chex.assert_tree_all_finite(found)
+    assert found["loss"] == 0 and not found["gradient"].any()
+    assert plan(method, estimate(method, batch)[0])[0] == []
+
+
+@pytest.mark.parametrize("garbage", [NAN, np.inf, -np.inf])
+def test_pitfall_2_values_at_masked_positions_change_nothing(method, garbage):
+    batch, logps = random_batch(0)
+
+    def spoil(x):
+        return np.where(batch.loss_mask, x, np.float32(garbage))
+
+    names = ("old_logps", "ref_logps", "sampler_logps", "entropies")
+    spoiled = batch.replace(**{name: spoil(getattr(batch, name)) for name in names})
+    chex.assert_trees_all_equal(step(method, spoiled, spoil(logps)), step(method, batch, logps))
+
+
+def test_padding_rows_and_groups_change_nothing(method):
+    real = np.s_[:3, :3]
+    for seed in SEEDS:
+        padded, logps = random_batch(seed)
+        valid = np.zeros((4, 4), bool)
+        valid[real] = True
+        small = jax.tree.map(lambda x: x[real] if np.ndim(x) > 1 else x, padded.take(np.arange(3)))
+        expected = step(method, small, logps[real])
+        found = step(method, padded.replace(valid=valid), logps)
+        assert not found["gradient"][~valid].any()
+        found |= {name: found[name][real] for name in ("advantages", "gradient")}
+        chex.assert_trees_all_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
+@jax.jit
+def share_of(objective, batch, logps, index):
+    """Loss and gradient of the flat rows at `index` by themselves."""
+
+    def loss(logps):
+        whole = tokens_of(batch, logps, batch.valid), objective.weights(batch, batch.valid)
+        tokens, weights = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1])[index], whole)
+        return objective.loss(tokens, weights, context())[0]
+
+    return jax.value_and_grad(loss)(logps)
+
+
+def test_pitfall_1_splitting_rows_changes_neither_loss_nor_gradient(method):
+    for seed in SEEDS:
+        batch, logps = random_batch(seed)
+        whole = step(method, batch, logps)
+        batch = estimate(method, batch)[0]
+        splits = np.random.default_rng(seed).permutation(16).reshape(8, 2)
+        shares = [jax.device_get(share_of(method.objective, batch, logps, i)) for i in splits]
+        loss, gradient = map(sum, zip(*shares, strict=True))
+        np.testing.assert_allclose(loss, whole["loss"], rtol=1e-5, atol=1e-7)
+        np.testing.assert_allclose(gradient, whole["gradient"], rtol=1e-5, atol=1e-8)
+
+
+def test_rows_with_zero_advantage_can_be_skipped(method):
+    if method.active(Term):
+        pytest.skip("exempt: it has a further loss term, so no row is skipped")
+    batch, logps = random_batch(0)
+    batch = batch.replace(advantages=np.zeros((4, 4), np.float32))
+    loss, gradient, _ = loss_and_gradient(method.objective, batch, logps, batch.valid)
+    assert loss == 0 and not gradient.any()
+
+
+def test_state_keeps_its_types_so_that_the_next_step_compiles_nothing(method):
+    state = estimate(method, random_batch(0)[0])[1]
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, method.init())
+
+
+def test_the_number_of_groups_does_not_depend_on_the_rewards(method):
+    scripts = [[[0, 0]], [[1, 1]], [[1, 0]], [[NAN, NAN]], [[0, 0], [0, 0], [1, 0]]]
+    batches = [collect(method, Script(itertools.cycle(groups)), 3) for groups in scripts]
+    assert len({batch.tokens.shape for batch in batches}) == 1
+
+
+def test_every_update_has_real_rows_and_something_to_train_on(method):
+    for seed in SEEDS:
+        batch, _ = random_batch(seed)
+        valid = np.broadcast_to(np.arange(4)[:, None] <= seed, (4, 4))
+        batch = estimate(method, batch.replace(valid=valid))[0]
+        updates, _ = plan(method, batch, seed)
+        assert updates
+        for rows in updates:
+            assert batch.loss_mask[rows].any() and not (rows & ~valid).any()
+
+
+def behaviour(method):
+    batch, logps = random_batch(0)
+    script = Script(itertools.cycle([[0, 0], [1, 0]]))
+    prompts = collect(method, script, 2).prompt_index.tolist()
+    return step(method, batch, logps)["gradient"], prompts
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "grpo"])
+def test_pitfall_6_each_method_differs_from_grpo(name):
+    (gradient, prompts), (plain, plain_prompts) = map(behaviour, (METHODS[name], METHODS["grpo"]))
+    assert prompts != plain_prompts or np.abs(gradient - plain).max() > 1e-3
