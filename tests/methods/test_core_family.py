@@ -92,9 +92,15 @@ class AdvantageTest(chex.TestCase):
 
 
 class ObjectiveTest(chex.TestCase):
-    def loss(self, spec, *inputs, **settings):
+    def loss(self, spec, batch, logps, rows, **settings):
+        def pad(x):  # To one shape for all examples: without jit, each new one compiles every op.
+            widths = [(0, size - now) for size, now in zip((1, 2, 20), np.shape(x), strict=False)]
+            return np.pad(x, widths) if np.ndim(x) > 1 else x
+
         objective = resolve(spec, settings).objective
-        return self.variant(loss_and_gradient.__wrapped__)(objective, *inputs)
+        inputs = jax.tree.map(pad, (batch, logps, rows))
+        loss, gradient, sums = self.variant(loss_and_gradient.__wrapped__)(objective, *inputs)
+        return loss, np.asarray(gradient)[:, : logps.shape[1], : logps.shape[2]], sums
 
     @both
     def test_pitfall_5_a_first_update_has_no_loss_and_no_clipping_but_a_gradient(self):
