@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 
 from grpox.models.architecture import Architecture
-from grpox.models.layers import Attend, Block, RMSNorm, Rotation, rotation
+from grpox.models.layers import COSTLY, Attend, Block, RMSNorm, Rotation, rotation
 
 Weights = dict[str, jax.Array]
 
@@ -34,7 +34,7 @@ class Decoder:
 
         def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
             if name.endswith(("scale", "bias")):
-                return jnp.full(shape, float(name.endswith("scale")))
+                return jnp.full(shape, name.endswith("scale"), jnp.float32)
             fan_in = shape[-2] if name.endswith("kernel") else shape[-1]
             own = jax.random.fold_in(key, zlib.crc32(name.encode()))
             return jax.random.uniform(own, shape, minval=-1, maxval=1) * fan_in**-0.5
@@ -57,7 +57,10 @@ class Decoder:
         def step(x: jax.Array, layer: Weights) -> tuple[jax.Array, Any]:
             return self.block(layer, x, by, attend)
 
-        body = jax.checkpoint(step, prevent_cse=False) if self.remat else step
+        kept_names = jax.checkpoint_policies.save_only_these_names(
+            *(() if self.remat else [COSTLY])
+        )
+        body = jax.checkpoint(step, prevent_cse=False, policy=kept_names)
         x, kept = jax.lax.scan(body, embed(weights, ids), stacked_layers(weights))
         return self.final_norm(weights, x), kept
 

@@ -8,12 +8,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from grpox.models.architecture import Architecture
 
 Rotation = tuple[jax.Array, jax.Array]
 # Queries, keys and values, each [..., heads, head_dim], to the output and whatever is to be kept.
 Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+
+# Marks what the backward pass keeps. All else in a layer is cheaper to compute again than to store.
+COSTLY = "costly"
 
 
 def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
@@ -27,21 +31,39 @@ def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def matmul(x: jax.Array, kernel: jax.Array, dtype: str) -> jax.Array:
     """x @ kernel. Unlike autodiff's, both backward matmuls take `dtype` and give float32."""
-    return contract("...i,io->...o", x, kernel, dtype)
+    return contract("dmi,io->dmo", x, kernel, dtype)
 
 
 def _matmul_forward(x: jax.Array, kernel: jax.Array, dtype: str) -> tuple[jax.Array, Any]:
-    # Kept transposed: a CPU is slow at contracting over the rows of both operands.
-    return matmul(x, kernel, dtype), (jnp.swapaxes(x, -1, -2).astype(dtype), kernel)
+    return matmul(x, kernel, dtype), (x, kernel)
 
 
 def _matmul_backward(dtype: str, kept: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x_t, kernel = kept
-    d_kernel = contract("dim,dmo->io", x_t, g, dtype)
-    return contract("...o,io->...i", g, kernel, dtype), d_kernel.astype(kernel.dtype)
+    x, kernel = kept
+    # A CPU transposes the left operand in memory first, so that should be the narrower one.
+    product = contract_swapped if x.shape[-1] > g.shape[-1] else contract
+    d_kernel = product("dmi,dmo->io", x, g, dtype)
+    return contract("dmo,io->dmi", g, kernel, dtype), d_kernel.astype(kernel.dtype)
 
 
 matmul.defvjp(_matmul_forward, _matmul_backward)
+
+
+def contract_swapped(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+    """`contract`, but a CPU has `b`, which gives the result's last axis, on the left.
+
+    A CPU repacks the right operand at every call. In decoding that must not be the weights.
+    """
+    left, right, out = spec.replace("->", ",").split(",")
+    batch = sum(axis in left and axis in right for axis in out)
+    turned = out[:batch] + out[-1] + out[batch:-1]
+
+    def swapped(a: jax.Array, b: jax.Array) -> jax.Array:
+        result = contract(f"{right},{left}->{turned}", b, a, dtype)
+        return jnp.moveaxis(jax.lax.optimization_barrier(result), batch, -1)
+
+    plain = functools.partial(contract, spec, dtype=dtype)
+    return jax.lax.platform_dependent(a, b, cpu=swapped, default=plain)
 
 
 def rotation(arch: Architecture, positions: jax.Array) -> Rotation:
@@ -83,7 +105,7 @@ class Projection(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         weights = self.variables["params"]
         if "kernel_t" in weights:  # The sampler's layout.
-            y = contract("...i,oi->...o", x, weights["kernel_t"], self.dtype)
+            y = contract_swapped("dmi,oi->dmo", x, weights["kernel_t"], self.dtype)
         else:
             y = matmul(x, weights["kernel"], self.dtype)
         if "lora_a" in weights:
@@ -102,7 +124,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, by: Rotation, attend: Attend) -> tuple[jax.Array, Any]:
         def project(name: str, x: jax.Array) -> jax.Array:
-            return Projection(self.dtype, self.lora_scale, name=name)(x)
+            return checkpoint_name(Projection(self.dtype, self.lora_scale, name=name)(x), COSTLY)
 
         def norm(name: str, x: jax.Array) -> jax.Array:
             return RMSNorm(self.arch.norm_eps, name=name)(x)
@@ -112,6 +134,6 @@ class Block(nn.Module):
         if self.arch.qk_norm:
             q, k = norm("q_norm", q), norm("k_norm", k)
         h, kept = attend(rotate(q, by) * self.arch.head_dim**-0.5, rotate(k, by), v)
-        x += project("o", h.reshape(*x.shape[:2], -1))
+        x += project("o", checkpoint_name(h.reshape(*x.shape[:2], -1), COSTLY))
         h = norm("mlp_norm", x)
         return x + project("down", nn.silu(project("gate", h)) * project("up", h)), kept

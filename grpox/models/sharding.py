@@ -97,6 +97,12 @@ def of_tree(mesh: AnyMesh, tree: Any, fsdp: bool = True) -> Any:
     return jax.tree.map_with_path(of_leaf, tree)
 
 
+def constrain(tree: Any, shardings: Any) -> Any:
+    """Fixes a layout inside a program. On one device that would only leave a copy behind."""
+    single = all(layout.mesh.size == 1 for layout in jax.tree.leaves(shardings))
+    return tree if single else jax.lax.with_sharding_constraint(tree, shardings)
+
+
 def abstract(mesh: AnyMesh, tree: Any) -> Any:
     """The shapes of a tree with their shardings, for restoring or lowering."""
     return jax.tree.map(

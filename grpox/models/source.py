@@ -34,7 +34,7 @@ class ModelSource:
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded first if need be."""
-        if self.revision:
+        if self.revision and not (self.folder / "model.safetensors").exists():
             _download(self.name, self.revision, ("model*.safetensors", "*.safetensors.index.json"))
         index, names = self.folder / "model.safetensors.index.json", ["model.safetensors"]
         if index.exists() and not (self.folder / names[0]).exists():
@@ -142,10 +142,10 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     import huggingface_hub
 
     try:
-        files = list(patterns)
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+        found = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=list(patterns)
         )
+        return Path(found)
     except Exception as error:  # The hub's client raises OS, value and HTTP errors alike.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(

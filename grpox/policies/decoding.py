@@ -11,12 +11,14 @@ from grpox.core.batch import Array
 from grpox.models import lora, sharding
 from grpox.models.attention import MASKED
 from grpox.models.decoder import Decoder, Weights, embed, head, stacked_layers
-from grpox.models.layers import contract, rotation
+from grpox.models.layers import contract, contract_swapped, rotation
 from grpox.policies.draw import draw
 from grpox.policies.packing import Pack
 from grpox.policies.scoring import hidden_states
 
-Cache = list[tuple[jax.Array, jax.Array]]  # Keys and values by layer: [D, rows, heads, steps, dim].
+# Keys and values by layer, [D * rows, heads, steps, dim]; a prompt's keys are transposed. With
+# shards as an axis of their own, XLA's CPU back end would copy the cache at every step.
+Cache = list[tuple[jax.Array, jax.Array]]
 
 
 @jax.tree_util.register_dataclass
@@ -64,14 +66,15 @@ def sampling_weights(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights)
                 layer[name] = stack[index]
     tables = {name: weights[name].astype(decoder.dtype) for name in {"embed", "head"} & {*weights}}
     result = {**tables, "norm/scale": weights["norm/scale"], "layers": layers}
-    return jax.lax.with_sharding_constraint(result, sharding.of_tree(mesh, result, fsdp=False))
+    return sharding.constrain(result, sharding.of_tree(mesh, result, fsdp=False))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def prefill(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights, pack: Pack) -> Cache:
     """The keys and values of a pack's prompts, once for all rows of a group."""
     _, kept = hidden_states(decoder, mesh, weights, pack)
-    keys, values = (jnp.swapaxes(x, 3, 4).astype(decoder.dtype) for x in kept)
+    keys, values = (jax.lax.collapse(x, 1, 3).astype(decoder.dtype) for x in kept)
+    keys, values = jnp.einsum("lbshd->lbhds", keys), jnp.einsum("lbshd->lbhsd", values)
     return _constrain(mesh, list(zip(keys, values, strict=True)))
 
 
@@ -79,7 +82,7 @@ def prefill(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights, pack: Pa
 def empty_state(decoder: Decoder, mesh: sharding.AnyMesh, rows: int, steps: int) -> State:
     """Room for `rows` per shard and `steps`."""
     arch, shape = decoder.arch, (sharding.row_shards(mesh), rows)
-    zeros = jnp.zeros((*shape, arch.kv_heads, steps, arch.head_dim), decoder.dtype)
+    zeros = jnp.zeros((shape[0] * rows, arch.kv_heads, steps, arch.head_dim), decoder.dtype)
     floats = jnp.zeros((*shape, steps))
     return _constrain(
         mesh, State([(zeros, zeros)] * arch.layers, (floats.astype(int), floats, floats))
@@ -91,9 +94,10 @@ def resize(mesh: sharding.AnyMesh, state: State, keep: jax.Array, steps: int) ->
     """The state of the [D, N'] rows in `keep`, with room for `steps`."""
 
     def change(x: jax.Array) -> jax.Array:
-        axis = 3 if x.ndim == 5 else 2
-        room = [(0, steps - n if i == axis else 0) for i, n in enumerate(x.shape)]
-        return jnp.pad(jax.vmap(lambda shard, rows: shard[rows])(x, keep), room)
+        by_shard = x.reshape(len(keep), -1, *x.shape[1:]) if x.ndim == 4 else x
+        kept = jax.vmap(lambda shard, rows: shard[rows])(by_shard, keep)
+        room = [(0, steps - n if axis == 2 else 0) for axis, n in enumerate(x.shape)]
+        return jnp.pad(_flat(kept) if x.ndim == 4 else kept, room)
 
     return _constrain(mesh, jax.tree.map(change, state))
 
@@ -132,7 +136,7 @@ def decode(
             x, own = _layer(decoder, layer, x, by, rows, shared, own, step)
             cache.append(own)
         x = decoder.final_norm(weights, x)
-        logits = contract("...i,oi->...o", x, head(weights), decoder.dtype)
+        logits = contract_swapped("dmi,oi->dmo", x, head(weights), decoder.dtype)
         uniform = jax.vmap(
             jax.vmap(lambda k: jax.random.uniform(jax.random.fold_in(k, step), (2,)))
         )
@@ -145,7 +149,7 @@ def decode(
         return (carry[0] < span[1]) & (carry[3].sum(1).max() > few)
 
     step, state, _, _ = jax.lax.while_loop(go_on, advance, (span[0], state, last, running))
-    return state, jax.lax.with_sharding_constraint((step, state.drawn), sharding.replicated(mesh))
+    return state, sharding.constrain((step, state.drawn), sharding.replicated(mesh))
 
 
 @functools.partial(jax.jit, static_argnums=0)  # Traced once for all layers.
@@ -160,44 +164,51 @@ def _layer(
     step: jax.Array,
 ) -> tuple[jax.Array, Any]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
-        cache = _write(own[0], k, step), _write(own[1], v, step)
-        attention = functools.partial(_attend_shard, step=step, dtype=decoder.dtype)
-        return jax.vmap(attention)(q, rows, shared, cache), cache
+        cache = tuple(_write(old, _flat(new), step) for old, new in zip(own, (k, v), strict=True))
+        return _attend(q, rows, shared, cache, step, decoder.dtype), cache
 
     return decoder.block(layer, x, by, attend)
 
 
-def _attend_shard(
+def _attend(
     q: jax.Array, rows: Rows, shared: Any, own: Any, step: jax.Array, dtype: str
 ) -> jax.Array:
-    """One softmax over a row's own keys and its prompt's, which are stored once per group."""
-    count, kv_heads, steps, dim = own[0].shape
-    q = q.reshape(count, kv_heads, -1, dim)
+    """One softmax over a row's own keys and its prompt's, which are stored once per group.
+
+    Axes: n rows, b prompts, g rows of a prompt, h key heads, r queries per head, s and t steps.
+    """
+    shards, (count, kv_heads, steps, dim) = len(q), own[0].shape
+
+    def take(x: jax.Array, index: jax.Array) -> jax.Array:
+        return _flat(
+            jax.vmap(lambda shard, i: shard[i])(x.reshape(shards, -1, *x.shape[1:]), index)
+        )
 
     def by_row(x: jax.Array) -> jax.Array:
-        x = jnp.swapaxes(x, 1, 2)
-        return x.reshape(-1, *x.shape[2:])[rows.cells]
+        return take(_flat(jnp.swapaxes(x, 1, 2)), rows.cells)
 
-    early = contract("bghrd,bhsd->bhgrs", q[rows.members], shared[0], dtype)
-    early = by_row(jnp.where(rows.prompt_visible[:, None, None, None], early, MASKED))
-    late = jnp.where(
-        jnp.arange(steps) <= step, contract("nhrd,nhtd->nhrt", q, own[0], dtype), MASKED
-    )
+    queries = q.reshape(count, kv_heads, -1, dim)
+    early = contract("bghrd,bhds->bhgrs", take(queries, rows.members), shared[0], dtype)
+    early = by_row(jnp.where(_flat(rows.prompt_visible)[:, None, None, None], early, MASKED))
+    late = contract_swapped("nhrd,nhtd->nhrt", queries, own[0], dtype)
+    late = jnp.where(jnp.arange(steps) <= step, late, MASKED)
     weights = jax.nn.softmax(jnp.concatenate([early, late], axis=-1))
-    out = by_row(
-        contract("bghrs,bhsd->bhgrd", weights[rows.members, ..., :-steps], shared[1], dtype)
-    )
+    on_prompt = take(weights[..., :-steps], rows.members)
+    out = by_row(contract("bghrs,bhsd->bhgrd", on_prompt, shared[1], dtype))
     out += contract("nhrt,nhtd->nhrd", weights[..., -steps:], own[1], dtype)
-    return out.reshape(count, -1, dim)
+    return out.reshape(q.shape)
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return jax.lax.collapse(x, 0, 2)
 
 
 def _write(buffer: jax.Array, value: jax.Array, step: jax.Array) -> jax.Array:
-    axis = 3 if buffer.ndim == 5 else 2
-    return jax.lax.dynamic_update_index_in_dim(buffer, value.astype(buffer.dtype), step, axis)
+    return jax.lax.dynamic_update_index_in_dim(buffer, value.astype(buffer.dtype), step, 2)
 
 
 def _constrain(mesh: sharding.AnyMesh, tree: Any) -> Any:
     def of_leaf(x: jax.Array) -> Any:
-        return sharding.by_rows(mesh, None, "tensor") if x.ndim == 5 else sharding.by_rows(mesh)
+        return sharding.by_rows(mesh, "tensor") if x.ndim == 4 else sharding.by_rows(mesh)
 
-    return jax.lax.with_sharding_constraint(tree, jax.tree.map(of_leaf, tree))
+    return sharding.constrain(tree, jax.tree.map(of_leaf, tree))

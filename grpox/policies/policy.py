@@ -107,4 +107,4 @@ def _score(
     decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights, pack: Pack, temperature: float
 ) -> jax.Array:
     logps = token_logps(decoder, mesh, weights, pack, temperature)
-    return jax.lax.with_sharding_constraint(logps, sharding.replicated(mesh))
+    return sharding.constrain(logps, sharding.replicated(mesh))

@@ -34,7 +34,7 @@ def hidden_states(
         return out[pack.origins], (k[prompts], v[prompts])
 
     def attend(*qkv: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        qkv = jax.lax.with_sharding_constraint(qkv, sharding.by_rows(mesh, None, "tensor"))
+        qkv = sharding.constrain(qkv, sharding.by_rows(mesh, None, "tensor"))
         return jax.vmap(attend_shard)(*qkv, pack)
 
     return decoder.run(weights, pack.ids, pack.positions, attend)
@@ -51,7 +51,7 @@ def token_logps(
 
     def chunk_logps(hidden: jax.Array, start: jax.Array) -> jax.Array:
         logits = matmul(hidden, table, decoder.dtype) / temperature
-        logits = jax.lax.with_sharding_constraint(logits, sharding.by_rows(mesh, None, "tensor"))
+        logits = sharding.constrain(logits, sharding.by_rows(mesh, None, "tensor"))
         local = pack.row_slots - start
         inside = (local >= 0) & (local < hidden.shape[1])
         logps = jax.vmap(_pick)(logits, jnp.where(inside, local, 0), pack.targets)

@@ -54,7 +54,7 @@ def accumulate(
         return value, (value, sums, logps)
 
     own, found = jax.grad(loss, has_aux=True)(params)
-    found = jax.lax.with_sharding_constraint(found, sharding.replicated(mesh))
+    found = sharding.constrain(found, sharding.replicated(mesh))
     return _sharded(mesh, optax.tree.add(gradient, own)), found
 
 
@@ -90,4 +90,4 @@ def init_optimizer(mesh: sharding.AnyMesh, optimizer: Optimizer, params: Weights
 
 
 def _sharded(mesh: sharding.AnyMesh, tree: Any) -> Any:
-    return jax.lax.with_sharding_constraint(tree, sharding.of_tree(mesh, tree))
+    return sharding.constrain(tree, sharding.of_tree(mesh, tree))

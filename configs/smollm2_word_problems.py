@@ -1,0 +1,26 @@
+"""SmolLM2-135M-Instruct learns one-step word problems, in about 10 minutes on 2 CPU cores.
+
+    grpox train --config configs/smollm2_word_problems.py
+
+The answer's opening is prefilled, so that a completion is a few tokens. Only a right number is
+rewarded; `number_format` is logged beside it. docs/results.md has the results.
+"""
+
+import grpox
+
+
+def get_config():
+    config = grpox.new_config()
+    config.steps = 60
+    config.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config.data.source = "word_problems"
+    config.prompt.prefill = "The answer is "
+    config.reward.functions = ("last_number", "number_format,role=logged")
+    config.sampler.max_new_tokens = 4
+    config.optimizer.learning_rate = 2e-5
+    config.optimizer.warmup_steps = 3
+    config.optimizer.schedule = "linear"
+    config.eval.limit = 200
+    config.eval.samples = 4
+    config.checkpoint.every = 0
+    return config
