@@ -2,11 +2,20 @@
 
     grpox train --config configs/smollm2_word_problems.py
 
-The answer's opening is prefilled, so that a completion is a few tokens. Only a right number is
-rewarded; `number_format` is logged beside it. docs/results.md has the results.
+The answer's opening is prefilled, so that a completion is one short equation. Only a right last
+number is rewarded; whether the equation is well formed is logged beside it. docs/results.md has the results.
 """
 
+import re
+
 import grpox
+
+
+def equation_format(completions, **_):
+    """Whether the answer is a single equation that ends in a number, right or wrong."""
+    return [
+        float(bool(re.fullmatch(r"[^=]*\d[^=]*= *\$?\d+[^\d=]*", text))) for text in completions
+    ]
 
 
 def get_config():
@@ -14,9 +23,10 @@ def get_config():
     config.steps = 60
     config.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.data.source = "word_problems"
-    config.prompt.prefill = "The answer is "
-    config.reward.functions = ("last_number", "number_format,role=logged")
-    config.sampler.max_new_tokens = 4
+    config.prompt.prefill = "Calculation: "
+    config.reward.functions = ("last_number", grpox.Reward(equation_format, role="logged"))
+    config.sampler.max_new_tokens = 14
+    config.sampler.stop = ("\n", ".")
     config.optimizer.learning_rate = 2e-5
     config.optimizer.warmup_steps = 3
     config.optimizer.schedule = "linear"

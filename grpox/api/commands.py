@@ -24,7 +24,7 @@ from grpox.training.progress import Progress
 from grpox.training.run_folder import RunFolder, writing
 
 PathLike = str | os.PathLike[str]
-# What evaluating a run, or starting from it, takes over from its config.
+# What evaluating a run takes over from its config.
 _INHERITED = ("prompt.", "sampler.", "reward.", "data.", "eval.", "batch.", "model.dtype")
 
 
@@ -58,10 +58,10 @@ def train(config: Any = None, *, workdir: PathLike | None = None, **settings: An
     folder = RunFolder(workdir or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     experiment, progress = _prepare(config, settings, folder)
     with experiment, runtime.explaining_memory():
-        batch = experiment.config.batch
+        prompts, rows = experiment.config.batch.prompts, experiment.config.batch.group_size
         progress.say(
-            f"{experiment.method.name} on {experiment.model.source.name}: {batch.prompts} prompts x "
-            f"{batch.group_size} = {batch.prompts * batch.group_size} completions a step, in {folder.path}"
+            f"{experiment.method.name} on {experiment.model.source.name}, in {folder.path}\n"
+            f"A step is {prompts} prompts x {rows} = {prompts * rows} completions."
         )
         run(experiment, folder, progress)
     return Run(folder.path, folder.read("metrics"), folder.read("eval_metrics"))
@@ -122,17 +122,8 @@ def evaluate(config: Any = None, **settings: Any) -> tuple[dict[str, float], lis
     A run as `model` brings its own prompt format, sampler, rewards and evaluation sets.
     """
     given = resolve.merge(resolve.read(config), resolve.read(settings))
-    flat = resolve.flatten(given)
-    if found := find_run(str(flat.get("model.name", ""))):
-        record = found[0].read_record()
-        if "data.source" in flat or "eval.data" in flat:
-            record["config"]["eval"] |= {"data": None, "sets": {}, "limit": None}
-        if any(
-            key.startswith("eval.") and key.endswith(".data") and value
-            for key, value in resolve.flatten(resolve.merge(record["config"], given)).items()
-        ):
-            record["config"]["data"]["source"] = None
-        given = resolve.merge(resume.stored_settings(record, given, _INHERITED), given)
+    if found := find_run(str(resolve.flatten(given).get("model.name", ""))):
+        given = _inherit(given, found[0].read_record())
     resolved = resolve.resolve(given)
     with Setup(resolved, Progress().warn) as setup, runtime.explaining_memory():
         tasks = setup.eval_tasks(resolved.data.source)
@@ -180,6 +171,22 @@ def export(
                 checkpoint_io.save_model(model.source, weights, model.lora_scale, draft, dtype)
             draft.replace(target)
     return target
+
+
+def _inherit(given: resolve.Tree, record: dict[str, Any]) -> resolve.Tree:
+    """The settings for evaluating a run: on the given prompts, or else on its own sets."""
+    stored, flat = record["config"], resolve.flatten(given)
+    if any(key.startswith(("data.source", "eval.data", "eval.sets")) for key in flat):
+        stored["eval"] |= {"data": None, "sets": {}, "limit": None}
+        stored["data"]["source"] = None
+    elif stored["eval"]["data"] or stored["eval"]["sets"]:
+        stored["data"]["source"] = None
+    else:
+        require(
+            record["data"]["has_held_out"],
+            "This run has no held-out prompts of its own. Add --data with those to evaluate.",
+        )
+    return resolve.merge(resume.stored_settings(record, given, _INHERITED), given)
 
 
 def _prepare(

@@ -5,20 +5,23 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import numpy as np
 import optax
 
 from grpox.api import memory
 from grpox.api.setup import Setup
 from grpox.config.schema import Config, OptimizerConfig
+from grpox.core.batch import Batch
 from grpox.core.errors import UserError, require
 from grpox.core.method import Method
-from grpox.core.parts import Need, Schedule
+from grpox.core.parts import Context, Need, Schedule
 from grpox.core.user_code import describe_failure, load_object, names_file
-from grpox.data.prompts import PromptSet, overlap
+from grpox.data.prompts import overlap
 from grpox.methods import registry
 from grpox.rollouts.generate import Task
 from grpox.training.learner import Learner, TrainState
 from grpox.training.optimizer import Optimizer
+from grpox.training.supervised import Demonstrations
 
 
 class Experiment(Setup):
@@ -35,6 +38,7 @@ class Experiment(Setup):
             self.evaluated = self.eval_tasks(held_out)
             self.demonstrations = self._demonstrations()
             self.learner, self.abstract_state = self._learner(optimizer)
+            self._trace_method()
             on_failure.pop_all()
         for name, task in self.evaluated.items():
             if shared := overlap(self.task.prompts, task.prompts):
@@ -49,11 +53,11 @@ class Experiment(Setup):
         config = self.config
         require(
             config.data.source is not None,
-            "No prompts are given. Add --data with a file, a hub id, or a task such as word_problems.",
+            "No prompts are given. Add --data with a file, a hub id or a built-in task.",
         )
         require(
             config.sampler.temperature > 0,
-            "Training needs sampler.temperature above 0. For greedy evaluation set eval.temperature=0.",
+            "Training needs sampler.temperature above 0. eval.temperature may be 0.",
         )
         examples = self.examples(config.data.source, config.data.split)
         scorer = self.scorer(config.reward.functions, examples, self.method.rewards)
@@ -62,14 +66,18 @@ class Experiment(Setup):
         prompts = self.prompts(examples, config.sampler.max_new_tokens)
         return Task(prompts, scorer, self.sampling(), config.batch.group_size)
 
-    def _demonstrations(self) -> PromptSet | None:
+    def _demonstrations(self) -> Demonstrations | None:
         own = self.config.warm_start
         if not own.steps:
             return None
         examples = (
             self.task.prompts.examples if own.data is None else self.examples(own.data, "train")
         )
-        return self.prompts(examples, own.max_tokens or self.config.sampler.max_new_tokens)
+        tokens = own.max_tokens or self.config.sampler.max_new_tokens
+        prompts, stop_id = self.prompts(examples, tokens), self.model.source.stop_ids[0]
+        demonstrations = Demonstrations(prompts, own.rows, tokens, stop_id, self.config.seed + 1)
+        demonstrations.check(own.steps)
+        return demonstrations
 
     def _learner(self, optimizer: Optimizer) -> tuple[Learner, TrainState]:
         prompts = [task.prompts for task in (self.task, *self.evaluated.values())]
@@ -77,6 +85,21 @@ class Experiment(Setup):
         learner = Learner(policy, self.method, optimizer, self.config.sampler.temperature)
         state = jax.eval_shape(lambda weights: learner.init(*self.split(weights)), self.base_shapes)
         return dataclasses.replace(learner, policy=self.sized(policy, state, self.workload)), state
+
+    def _trace_method(self) -> None:
+        """Runs the transforms on shapes alone: parts refuse settings that do not suit the batch."""
+        work, scorer = self.workload, self.task.scorer
+        shape = work.prompts, work.group_size
+        batch = Batch.from_rewards(np.zeros(shape), max_tokens=work.max_new_tokens)
+        batch = batch.replace(
+            scores=np.zeros((*shape, len(scorer.names)), np.float32),
+            reward_weights=scorer.weights,
+            reward_roles=scorer.roles,
+            old_logps=batch.sampler_logps,
+            ref_logps=batch.sampler_logps,
+        )
+        context = Context(np.int32(1), np.float32(0), self.key("train"))
+        jax.eval_shape(self.method.transform, batch, self.abstract_state.method, context)
 
 
 def _method(config: Config, warn: Callable[[str], None]) -> Method:
@@ -91,7 +114,8 @@ def _method(config: Config, warn: Callable[[str], None]) -> Method:
     require(
         minibatches <= batch.prompts,
         f"{batch.prompts} prompts cannot fill {minibatches} minibatches of whole groups. Set "
-        f"batch.prompts to {minibatches} or more, or method.updates.minibatches to {batch.prompts} or less.",
+        f"batch.prompts to {minibatches} or more, or method.updates.minibatches to "
+        f"{batch.prompts} or less.",
     )
     objective, plain = method.objective, registry.resolve("grpo").objective
     chosen = objective.surrogate != plain.surrogate or objective.surrogate.name in config.method
@@ -101,8 +125,8 @@ def _method(config: Config, warn: Callable[[str], None]) -> Method:
         and not any(s.off_policy() for s in method.active(Schedule))
     ):
         warn(
-            f"The clip of {method.name} can never take effect: with one update per batch every ratio "
-            "is 1. Set method.updates.minibatches or method.updates.epochs above 1."
+            f"The clip of {method.name} can never take effect: with one update per batch every "
+            "ratio is 1. Set method.updates.minibatches or method.updates.epochs above 1."
         )
     return method
 
@@ -119,7 +143,7 @@ def _optimizer(config: OptimizerConfig) -> Optimizer:
     optimizer = Optimizer(factory, options, config.weight_decay, config.clip_norm)
     require(
         not config.weight_decay or optimizer.accepts("weight_decay"),
-        f"The optimiser {config.name} does not take optimizer.weight_decay. Leave it out, or use adamw.",
+        f"The optimiser {config.name} takes no optimizer.weight_decay. Use adamw.",
     )
     try:
         optimizer.build(0.0).init({})

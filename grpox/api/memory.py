@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 
 from grpox.models import attention, sharding
 from grpox.policies import scoring
@@ -14,7 +13,7 @@ from grpox.policies.sampler import cache_bytes_per_token, prompts_per_wave
 from grpox.training.learner import TrainState
 
 # A CPU's matmuls run no faster on a larger microbatch.
-CPU_ACTIVATION_BYTES = 2.5 * 2**30
+CPU_ACTIVATION_BYTES = 1.5 * 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +84,7 @@ def fit(
         groups = -(-work.prompts // sharding.row_shards(policy.mesh))
         sizes = [_even(work.group_size, n) for n in range(1, work.group_size)]
         sizes += [work.group_size * _even(groups, n) for n in range(1, groups + 1)]
-        # Most microbatches are far from the longest prompt: a whole group is worth its memory.
+        # Splitting a group would run its prompt twice, so one group may exceed the CPU's budget.
         fits = [
             n
             for n in sizes
@@ -111,24 +110,16 @@ def _bytes(mesh: sharding.AnyMesh, tree: Any, fsdp: bool = True) -> int:
 
 
 def _activations(policy: Policy, work: Workload, rows: int) -> int:
-    """What the backward pass keeps of a microbatch, and its logits."""
+    """What the backward pass keeps of a microbatch, and the most that it works on at once."""
     arch, tensor = policy.decoder.arch, policy.mesh.shape["tensor"]
-    size = np.dtype(policy.decoder.dtype).itemsize
     prompts, s, t = -(-rows // work.group_size), policy.buckets.longest_prompt, work.max_new_tokens
     slots = prompts * s + rows * t
-    scores = [arch.heads * n for n in (prompts * s * s, rows * t * (s + t))]
-    kept_scores = sum(n for n in scores if n <= attention.MAX_SCORES)
-    keys = 2 * (prompts * s + rows * (s + t)) * arch.kv_heads * arch.head_dim
-    inner = (2 * 4 + size) * arch.intermediate + 2 * size * arch.heads * arch.head_dim
-    layer = slots * (2 * 4 + 2 * size) * arch.hidden
-    layer += (slots * inner + size * keys + (4 + size) * kept_scores) // tensor
-    layers = (
-        arch.layers * slots * 4 * arch.hidden + layer
-        if policy.decoder.remat
-        else arch.layers * layer
-    )
-    logits = 3 * 4 * min(rows * t * arch.vocab, scoring.MAX_LOGITS) // tensor
-    return layers + max(logits, layer + 3 * 4 * min(max(scores), attention.MAX_SCORES) // tensor)
+    inner = 2 * ((arch.heads + arch.kv_heads) * arch.head_dim + arch.intermediate) // tensor
+    layer = slots * (2 * arch.hidden + inner)
+    kept = arch.layers * (slots * arch.hidden if policy.decoder.remat else layer)
+    scores = min(arch.heads * max(prompts * s * s, rows * t * (s + t)), attention.MAX_SCORES)
+    logits = min(rows * t * arch.vocab, scoring.MAX_LOGITS)
+    return 4 * (kept + max(2 * logits // tensor, 2 * layer + 3 * scores // tensor))
 
 
 def advice(memory: Memory, policy: Policy) -> str:

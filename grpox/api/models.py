@@ -14,7 +14,7 @@ from grpox.core.errors import require
 from grpox.models import checkpoint_io, lora, sharding, tiny
 from grpox.models.decoder import Decoder, Weights
 from grpox.models.source import ModelSource, find_model
-from grpox.training.checkpoints import Checkpoints
+from grpox.training.checkpoints import Checkpoints, saved_steps
 from grpox.training.run_folder import RunFolder
 
 Mesh = jax.sharding.Mesh
@@ -80,16 +80,17 @@ def _open_run(folder: RunFolder, wanted: str) -> Model:
     record = folder.read_record()
     places = {}
     for name in ("checkpoints", "best"):
-        with Checkpoints(folder.path / name) as saved:
-            for step in saved.steps():
-                places[str(step)] = places["best" if name == "best" else "last"] = name, step
+        for step in saved_steps(folder.path / name):
+            places[str(step)] = places["best" if name == "best" else "last"] = name, step
     require(
         wanted in places,
         f"{folder.path} has no checkpoint {wanted!r}. It has: {', '.join(places) or 'none yet'}.",
     )
     name, step = places[wanted]
     source = find_model(str(folder.path / "model"))
-    trained = hashlib.sha256(repr((record["model"], record["data"], step)).encode()).hexdigest()
+    trained = hashlib.sha256(
+        repr((record["model"]["sha256"], record["data"]["sha256"], step)).encode()
+    ).hexdigest()
     return Model(
         source,
         functools.partial(_load_run, folder.path / name, step, record),

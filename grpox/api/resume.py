@@ -74,7 +74,8 @@ def make_record(experiment: Experiment) -> dict[str, Any]:
             "revision": examples.revision,
             "sha256": examples.fingerprint,
             "rows": len(experiment.task.prompts),
-            "warm_start_sha256": demonstrations.examples.fingerprint if demonstrations else None,
+            "has_held_out": examples.has_held_out,
+            "warm_start_sha256": demonstrations.prompts.examples.fingerprint if demonstrations else None,
         },
     })  # fmt: skip
 

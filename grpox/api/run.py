@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,162 +15,176 @@ from grpox.api import memory, resume
 from grpox.api.experiment import Experiment
 from grpox.core.errors import require
 from grpox.core.method import Method
-from grpox.data.prompts import PromptSet
 from grpox.methods import registry
+from grpox.models import tiny
 from grpox.models.decoder import Weights
 from grpox.rollouts.collect import OnPolicy
+from grpox.training.checkpoints import saved_steps
 from grpox.training.learner import Learner, TrainState
 from grpox.training.logs import Logs
 from grpox.training.loop import Loop
 from grpox.training.optimizer import Optimizer, RateSchedule
 from grpox.training.progress import Progress
 from grpox.training.run_folder import RunFolder, writing
-from grpox.training.saver import Saver
+from grpox.training.saver import Position, Saver
 from grpox.training.supervised import Demonstrations, Likelihood
+
+Split = Callable[[Weights], tuple[Weights, Weights]]  # Into what is trained and what is frozen.
 
 
 def run(experiment: Experiment, folder: RunFolder, progress: Progress) -> None:
     """Trains to the configured step, from the folder's last checkpoint if it has one."""
-    config, source, record = (
-        experiment.config,
-        experiment.model.source,
-        resume.make_record(experiment),
-    )
-    policy, settings = experiment.learner.policy, config.optimizer
-    with folder.lock(), contextlib.ExitStack() as stack:
+    record = resume.make_record(experiment)
+    with folder.lock():
         if folder.exists():
             resume.refuse_changes(folder, folder.read_record(), record)
-            last = max(
-                (int(p.name) for p in folder.path.glob("checkpoints/*") if p.name.isdigit()),
-                default=0,
+            last, steps = (
+                max(saved_steps(folder.path / "checkpoints"), default=0),
+                experiment.config.steps,
             )
             require(
-                last <= config.steps,
-                f"{folder.path} is at step {last}, beyond steps={config.steps}. Raise --steps.",
+                last <= steps, f"{folder.path} is at step {last}, beyond {steps}. Raise --steps."
             )
         folder.write_record(record)
         with writing(folder.path):
-            source.save_description(folder.path / "model", _own_chat_template(experiment))
-        stack.callback(write_run_report, folder)
-        _train(
-            experiment,
-            folder,
-            lambda: _first_weights(experiment, folder, progress),
-            judge=json.dumps(record["config"]["eval"] | {"every": None}, sort_keys=True),
-            title=experiment.method.name,
-            learner=experiment.learner,
-            source=OnPolicy(
-                experiment.task,
-                policy,
-                experiment.method,
-                config.batch.prompts,
-                config.seed,
-                config.steps,
-                progress.warn,
-            ),
-            rate=RateSchedule(
-                settings.learning_rate,
-                settings.schedule,
-                settings.warmup_steps,
-                record["chosen"]["optimizer.horizon"],
-                settings.final_fraction,
-            ),
+            experiment.model.source.save_description(
+                folder.path / "model", _own_chat_template(experiment)
+            )
+        try:
+            _reinforce(experiment, folder, progress, record)
+        finally:
+            write_run_report(folder)
+
+
+def _reinforce(
+    experiment: Experiment, folder: RunFolder, progress: Progress, record: dict[str, Any]
+) -> None:
+    config, learner, optimizer = experiment.config, experiment.learner, experiment.config.optimizer
+    source = OnPolicy(
+        experiment.task,
+        learner.policy,
+        learner.method,
+        config.batch.prompts,
+        config.seed,
+        config.steps,
+        progress.warn,
+    )
+    horizon = record["chosen"]["optimizer.horizon"]
+    rate = RateSchedule(
+        optimizer.learning_rate,
+        optimizer.schedule,
+        optimizer.warmup_steps,
+        horizon,
+        optimizer.final_fraction,
+    )
+    evaluate = (
+        experiment.evaluator(learner.policy, experiment.evaluated) if experiment.evaluated else None
+    )
+    first = functools.partial(_first_weights, experiment, folder, progress)
+    with _opened(
+        experiment, folder, progress, learner, experiment.abstract_state, first, record
+    ) as opened:
+        state, position, saver, logs = opened
+        Loop(
+            learner=learner,
+            source=source,
+            rate=rate,
             key=experiment.key("train"),
             steps=config.steps,
+            saver=saver,
+            logs=logs,
             progress=progress,
-            evaluate=experiment.evaluator(policy, experiment.evaluated)
-            if experiment.evaluated
-            else None,
+            evaluate=evaluate,
             eval_every=config.eval.every,
+            save_every=config.checkpoint.every,
             logged_completions=config.log.completions,
             profile_dir=str(folder.path / "profile") if config.log.profile else None,
-            log_to={
-                "tensorboard": config.log.tensorboard,
-                "wandb_project": config.log.wandb_project,
-                "config": record,
-            },
-        )
-
-
-def _train(
-    experiment: Experiment,
-    folder: RunFolder,
-    first_weights: Callable[[], tuple[Weights, Weights]],
-    *,
-    learner: Learner,
-    progress: Progress,
-    log_to: dict[str, Any],
-    judge: str = "",
-    abstract: TrainState | None = None,
-    **loop: Any,
-) -> TrainState:
-    """Restores or makes the state, and runs the loop on it."""
-    config, model, mesh = experiment.config, experiment.model, experiment.mesh
-    with Saver(folder.path, mesh, config.checkpoint.keep, not model.is_checkpoint, judge) as saver:
-        if restored := saver.restore(abstract or experiment.abstract_state, progress.warn):
-            state, position = restored
-            progress.say(f"Resuming {loop['title']} from step {position.step}.")
-            if state.frozen and model.is_checkpoint:
-                state = dataclasses.replace(state, frozen=model.load(mesh))
-        else:
-            state, position = learner.init(*first_weights()), None
-        with Logs(folder, resume_step=position.step if position else None, **log_to) as logs:
-            every = config.checkpoint.every
-            fixed = Loop(
-                learner=learner, saver=saver, logs=logs, progress=progress, save_every=every, **loop
-            )
-            return fixed.run(state, position)
+        ).run(state, position)
 
 
 def _first_weights(
     experiment: Experiment, folder: RunFolder, progress: Progress
 ) -> tuple[Weights, Weights]:
     """What is trained and what is frozen, as reinforcement learning begins."""
-    model, prompts = experiment.model, experiment.demonstrations
-
-    def loaded() -> Weights:
-        return model.load_merged(experiment.mesh)
-
-    if prompts is None:
-        return experiment.split(loaded())
-    if model.source.name == "tiny":  # Random weights are no base for an adapter.
-        state = _warm_start(experiment, prompts, folder, progress, lambda w: (w, {}), loaded)
-        return experiment.split(state.params)
-    state = _warm_start(experiment, prompts, folder, progress, experiment.split, loaded)
+    if experiment.demonstrations is None:
+        return experiment.split(experiment.model.load_merged(experiment.mesh))
+    fit = functools.partial(_warm_start, experiment, experiment.demonstrations, folder, progress)
+    if experiment.model.source.name == tiny.NAME:  # Random weights are no base for an adapter.
+        return experiment.split(fit(lambda weights: (weights, {})).params)
+    state = fit(experiment.split)
     return state.params, state.frozen
 
 
 def _warm_start(
     experiment: Experiment,
-    prompts: PromptSet,
-    folder: RunFolder,
+    source: Demonstrations,
+    parent: RunFolder,
     progress: Progress,
-    split: Callable[[Weights], tuple[Weights, Weights]],
-    loaded: Callable[[], Weights],
+    split: Split,
 ) -> TrainState:
     """Supervised fitting, as a run of its own in `warm_start/`."""
-    config, own, source = experiment.config, experiment.config.warm_start, experiment.model.source
-    tokens = own.max_tokens or config.sampler.max_new_tokens
-    token_mean = registry.resolve("grpo", {"averaging": {"mode": "token_mean"}}).objective
-    method = Method("warm start", (token_mean.ratio, Likelihood(), token_mean.averaging))
-    learner = Learner(experiment.base_policy([prompts], experiment.lora[1]), method, Optimizer())
-    abstract = jax.eval_shape(lambda w: learner.init(*split(w)), experiment.base_shapes)
-    policy = experiment.sized(learner.policy, abstract, memory.Workload(own.rows, 1, tokens))
-    stop_id = source.stop_ids[0]
-    return _train(
-        experiment,
-        RunFolder(folder.path / "warm_start"),
-        lambda: split(loaded()),
-        abstract=abstract,
-        title=method.name,
-        learner=dataclasses.replace(learner, policy=policy),
-        source=Demonstrations(prompts, own.rows, tokens, stop_id, config.seed + 1),
-        rate=RateSchedule(own.learning_rate, "linear", own.steps // 20, own.steps, 0.1),
-        key=experiment.key("warm_start"),
-        steps=own.steps,
-        progress=progress,
-        log_to={"tensorboard": False, "wandb_project": None, "config": {}},
+    own, folder = experiment.config.warm_start, RunFolder(parent.path / "warm_start")
+    plain = registry.resolve("grpo", {"averaging": {"mode": "token_mean"}}).objective
+    method = Method("warm start", (plain.ratio, Likelihood(), plain.averaging))
+    learner = Learner(
+        experiment.base_policy([source.prompts], experiment.lora[1]), method, Optimizer()
     )
+    abstract = jax.eval_shape(lambda weights: learner.init(*split(weights)), experiment.base_shapes)
+    policy = experiment.sized(
+        learner.policy, abstract, memory.Workload(own.rows, 1, source.max_tokens)
+    )
+
+    def first() -> tuple[Weights, Weights]:
+        return split(experiment.model.load_merged(experiment.mesh))
+
+    with _opened(experiment, folder, progress, learner, abstract, first) as (
+        state,
+        position,
+        saver,
+        logs,
+    ):
+        return Loop(
+            learner=dataclasses.replace(learner, policy=policy),
+            source=source,
+            rate=RateSchedule(own.learning_rate, "linear", own.steps // 20, own.steps, 0.1),
+            key=experiment.key("warm_start"),
+            steps=own.steps,
+            saver=saver,
+            logs=logs,
+            progress=progress,
+            save_every=experiment.config.checkpoint.every,
+        ).run(state, position)
+
+
+@contextlib.contextmanager
+def _opened(
+    experiment: Experiment,
+    folder: RunFolder,
+    progress: Progress,
+    learner: Learner,
+    abstract: TrainState,
+    first_weights: Callable[[], tuple[Weights, Weights]],
+    record: dict[str, Any] | None = None,
+) -> Iterator[tuple[TrainState, Position | None, Saver, Logs]]:
+    """A folder's last state or a first one, with its files open. No `record`: no dashboards."""
+    config, model, mesh = experiment.config, experiment.model, experiment.mesh
+    judge = json.dumps(record and record["config"]["eval"] | {"every": None}, sort_keys=True)
+    with Saver(folder.path, mesh, config.checkpoint.keep, not model.is_checkpoint, judge) as saver:
+        if restored := saver.restore(abstract, progress.warn):
+            state, position = restored
+            progress.say(f"Resuming {learner.method.name} from step {position.step}.")
+            if state.frozen and model.is_checkpoint:
+                state = dataclasses.replace(state, frozen=model.load(mesh))
+        else:
+            state = learner.init(*first_weights())
+        with Logs(
+            folder,
+            resume_step=restored[1].step if restored else None,
+            tensorboard=bool(record) and config.log.tensorboard,
+            wandb_project=config.log.wandb_project if record else None,
+            config=record or {},
+        ) as logs:
+            yield state, restored[1] if restored else None, saver, logs
 
 
 def _own_chat_template(experiment: Experiment) -> str | None:
@@ -177,4 +192,6 @@ def _own_chat_template(experiment: Experiment) -> str | None:
     template = experiment.config.prompt.chat_template
     if template in ("auto", "on", "off"):
         return None
-    return template if "{" in template else Path(template).read_text(encoding="utf-8-sig")
+    return (
+        template if "{" in template else Path(template).expanduser().read_text(encoding="utf-8-sig")
+    )

@@ -19,18 +19,12 @@ _SCORED_AT_ONCE = 1024
 
 def run_train(args: Namespace, settings: Tree) -> None:
     run = grpox.train(_given(args, settings), workdir=args.workdir)
-    if run.evaluations:
-        before, after = run.evaluations[0], run.evaluations[-1]
-        keys = ["eval_accuracy", "eval_reward"]
-        keys += [key for key in after if "/rewards/" in key and key.endswith("/mean")]
-        keys = keys if len(keys) > 3 else keys[:2]  # A lone reward is the total.
-        for key in (
-            key for key in keys if before.get(key) is not None and after.get(key) is not None
-        ):
+    before, after = (run.evaluations[i] if run.evaluations else {} for i in (0, -1))
+    parts = [key for key in after if "/rewards/" in key and key.endswith("/mean")]
+    for key in ("eval_accuracy", "eval_reward", *(parts if len(parts) > 1 else ())):
+        if before.get(key) is not None and after.get(key) is not None:
             name = key.removeprefix("eval_").removesuffix("/mean")
-            print(
-                f"Held-out {name}: {before[key]:.3f} before, {after[key]:.3f} after step {after['step']}"
-            )
+            print(printable(f"Held-out {name}: {before[key]:.3f} before, {after[key]:.3f} after"))
     print(f"Report: {run.workdir / 'report.html'}")
 
 
@@ -42,11 +36,8 @@ def run_check(args: Namespace, settings: Tree) -> None:
     for name, value in found.items():
         if isinstance(value, dict):
             value = ", ".join(f"{key} {item}" for key, item in value.items()) or "none"
-        print(
-            printable(
-                f"{name.replace('_', ' ').capitalize()}:{chr(10) if name == 'first_prompt' else ' '}{value}"
-            )
-        )
+        gap = "\n" if name == "first_prompt" else " "
+        print(printable(f"{name.replace('_', ' ').capitalize()}:{gap}{value}"))
 
 
 def run_eval(args: Namespace, settings: Tree) -> None:
@@ -57,9 +48,8 @@ def run_eval(args: Namespace, settings: Tree) -> None:
         print(json_line(metrics))
     for key, value in () if args.json else metrics.items():
         if f"{key}/low" in metrics:
-            print(
-                f"{key[5:]}: {value:.3f} (95% interval {metrics[key + '/low']:.3f} to {metrics[key + '/high']:.3f})"
-            )
+            low, high = metrics[f"{key}/low"], metrics[f"{key}/high"]
+            print(f"{key[5:]}: {value:.3f} (95% interval {low:.3f} to {high:.3f})")
         elif key.endswith(("/reward", "/unreadable_ratio", "/clipped_ratio", "/mean_length")):
             print(f"{key[5:]}: {value:.3f}")
     if args.output:

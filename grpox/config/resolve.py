@@ -72,7 +72,7 @@ def resolve(given: Tree) -> Config:
     for part, settings in config.method.items():
         require(
             part == "name" or isinstance(settings, dict),
-            f"method.{part} is not a setting. Write method.PART.SETTING; `grpox explain` lists them.",
+            f"method.{part} is not a setting. `grpox explain` lists each method.PART.SETTING.",
         )
     eval_sets(config.eval)
     return config

@@ -25,7 +25,7 @@ def parse(text: str) -> Any:
 
 
 def convert(value: Any, kind: Any, key: str) -> Any:
-    """`value` as a `kind`: bool, int, float, str, a Literal, a tuple or dict, or one of these | None.
+    """`value` as a `kind`: bool, int, float, str, Literal, tuple or dict, perhaps with `| None`.
 
     Raises:
         UserError: naming `key` and what it takes.

@@ -44,7 +44,7 @@ class Rows:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
-    """What decoding changes, with room for C steps. `drawn`: [D, N, C] ids, log-probs, entropies."""
+    """What decoding changes. `drawn` has the ids, log-probs and entropies, [D, N, steps]."""
 
     cache: Cache
     drawn: tuple[Array, Array, Array]

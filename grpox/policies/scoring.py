@@ -16,7 +16,7 @@ MAX_LOGITS = 2**26
 def hidden_states(
     decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights, pack: Pack
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """[D, M, hidden] for a pack, and its prompts' keys and values, [layers, D, B, S, heads, dim]."""
+    """[D, M, hidden], and the prompts' keys and values as [layers, D, B, S, heads, dim]."""
 
     def attend_shard(
         q: jax.Array, k: jax.Array, v: jax.Array, pack: Pack

@@ -47,7 +47,7 @@ class Checkpoints:
         return sorted(self._manager.all_steps())
 
     def save(self, step: int, trees: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-        """Starts to save, in place of this step and any later one. The arrays may change at once."""
+        """Starts to save, in place of this step and later ones. The arrays may change at once."""
         flat = {name: leaves for name, tree in trees.items() if (leaves := _flatten(tree))}
         items = {name: ocp.args.StandardSave(leaves) for name, leaves in flat.items()}
         json = ocp.args.JsonSave({**notes, "format_version": FORMAT_VERSION, "trees": list(flat)})
@@ -96,6 +96,11 @@ class Checkpoints:
                 f"Cannot save a checkpoint in {self.path}: {str(error)[:300]}\nEarlier checkpoints "
                 "are intact. Check the free space, and run the same command to resume."
             ) from error
+
+
+def saved_steps(path: Path) -> list[int]:
+    """The whole steps in a folder of checkpoints, oldest first."""
+    return sorted(ocp.utils.checkpoint_steps(path)) if path.is_dir() else []
 
 
 def _key(path: Any) -> str:

@@ -51,7 +51,6 @@ class Loop:
         profile_dir: where to write a trace of the second step run.
     """
 
-    title: str
     learner: Learner
     source: Source
     rate: RateSchedule
@@ -67,10 +66,11 @@ class Loop:
     profile_dir: str | None = None
 
     def run(self, state: TrainState, resumed: Position | None) -> TrainState:
-        """Trains up to `steps`, from the start or from a checkpoint's position. Consumes `state`."""
+        """Trains up to `steps`, from the start or a checkpoint's position. Consumes `state`."""
         position, health = resumed or Position(), Health()
         profiled = min(position.step + 2, self.steps)
-        with StopRequest() as stop, self.progress.phase(self.title, position.step, self.steps):
+        title = self.learner.method.name
+        with StopRequest() as stop, self.progress.phase(title, position.step, self.steps):
             if resumed is None:
                 self._conclude(state, position, {}, [])
             while position.step < self.steps and not stop.number:

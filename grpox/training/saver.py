@@ -80,7 +80,7 @@ class Saver:
     def restore(
         self, abstract: TrainState, warn: Callable[[str], None]
     ) -> tuple[TrainState, Position] | None:
-        """The newest state that can be read, if any was saved. Unsaved frozen weights stay abstract."""
+        """The newest readable state, if any was saved. Unsaved frozen weights stay abstract."""
         damaged: dict[int, str] = {}
         for step in reversed(self._latest.steps()):
             try:

@@ -14,6 +14,8 @@ from grpox.data.prompts import PromptSet
 from grpox.models.decoder import Weights
 from grpox.rollouts.collect import Collected
 
+_CHECKED = 2000
+
 
 class Likelihood(Surrogate):
     """loss = -A log pi. Demonstrations have A = 1."""
@@ -41,6 +43,12 @@ class Demonstrations:
             f"limit is {self.max_tokens}. Raise warm_start.max_tokens.",
         )
         return ids
+
+    def check(self, steps: int) -> None:
+        """Reads the first targets that will be used, so that a bad data set fails early."""
+        count = min(steps * self.count, len(self.prompts), _CHECKED)
+        for index in draw(self.seed, len(self.prompts), 0, count).tolist():
+            self.target(index)
 
     def __call__(self, weights: Weights, cursor: int, context: Context, clock: Clock) -> Collected:
         index = draw(self.seed, len(self.prompts), cursor, self.count)

@@ -1,0 +1,61 @@
+"""The rules that need the model and the loop, for every registered method.
+
+tests/methods/test_properties.py has those that need neither.
+"""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from grpox.methods.registry import RECIPES, resolve
+from grpox.training.learner import Learner
+from grpox.training.optimizer import Optimizer
+from grpox.training.run_folder import RunFolder
+from tests import support
+
+METHODS = [*RECIPES, "dapo+ha_dw", "dapo+rlrr"]
+# Plain gradient descent, whose state adds up the gradients.
+SUMMING = Optimizer(optax.chain(optax.trace(1.0), optax.scale(-0.01)), clip_norm=0.0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_pitfall_24_26_resume_is_exact_and_compiles_nothing_new(method, tmp_path):
+    with support.compilations() as first:
+        whole = support.train(tmp_path / "whole", method=method, steps=4)
+    support.train(tmp_path / "parts", method=method, steps=2)
+    with support.compilations() as later:
+        parts = support.train(tmp_path / "parts", method=method, steps=4)
+
+    assert [row["step"] for row in parts.metrics] == [1, 2, 3, 4]
+    assert all(row["grad_norm"] > 0 for row in whole.metrics)
+    assert support.untimed(parts.metrics) == support.untimed(whole.metrics)
+    assert RunFolder(parts.workdir).read("completions") == RunFolder(whole.workdir).read(
+        "completions"
+    )
+    support.assert_trees_close(*(support.saved_weights(run.workdir) for run in (parts, whole)), 0)
+    assert all(
+        first.count(f"jit({name})") <= 1 for name in ("accumulate", "decode", "_score", "apply")
+    )
+    assert not later
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_pitfall_1_gradients_do_not_depend_on_microbatches_or_devices(method):
+    """Over two epochs, so that ratios leave 1, and with a KL term."""
+    settings = {"updates": {"epochs": 2, "minibatches": 1}, "kl": {"beta": 0.1}}
+    prompts, batch = support.make_batch()
+    sums = []
+    for mesh, rows in (((1, 1, 1), 8), ((2, 1, 1), 3)):
+        policy = support.make_policy(mesh, rows)
+        learner = Learner(policy, resolve(method, settings), SUMMING)
+        state = learner.init(support.make_weights(policy), {})
+        sampled = policy.score(state.params, prompts, batch, batch.valid, 1.0)
+        own = batch.replace(sampler_logps=sampled - 0.1)
+        sums.append(
+            jax.device_get(
+                learner.learn(state, own, prompts, support.CONTEXT, 0.0)[0].optimizer[0].trace
+            )
+        )
+    assert np.abs(sums[0]["embed"]).max() > 0
+    support.assert_trees_close(*sums, 1e-5)

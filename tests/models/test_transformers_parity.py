@@ -1,0 +1,204 @@
+"""Logits, exports and gradients against Transformers, PEFT and TRL."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import grpox
+from grpox.methods.registry import resolve
+from grpox.models import checkpoint_io, sharding
+from grpox.models.decoder import Decoder, head
+from grpox.models.source import find_model
+from grpox.policies.packing import Buckets, pack
+from grpox.policies.policy import Policy
+from grpox.policies.sampler import Sampler, Sampling
+from grpox.policies.scoring import hidden_states
+from grpox.training.learner import Learner
+from grpox.training.optimizer import Optimizer
+from tests import requirements, support
+
+torch = requirements.module("torch")
+transformers = requirements.module("transformers")
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 96,
+}
+VARIANTS = {
+    "llama": ("Llama", {}),
+    "llama, tied, biased": (
+        "Llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama 3": ("Llama", {"rope_parameters": LLAMA3, "head_dim": 16}),
+    "qwen2": ("Qwen2", {}),
+    "qwen3": ("Qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+}
+IDS = np.random.default_rng(0).integers(3, 99, 40).astype(np.int32)
+
+
+def random_checkpoint(folder, variant, **saving):
+    family, options = VARIANTS[variant]
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 128}
+    config = getattr(transformers, f"{family}Config")(
+        num_attention_heads=4, num_key_value_heads=2, eos_token_id=[0, 9], **sizes, **options
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    for name, weight in model.named_parameters():
+        torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
+    model.save_pretrained(folder, **saving)
+    support.source().tokenizer.save_pretrained(folder)
+    return model.eval()
+
+
+def our_logits(folder, ids, mesh=(1, 1, 1)):
+    source, mesh = find_model(str(folder)), sharding.make_mesh(mesh)
+    weights = checkpoint_io.load_weights(source, mesh)
+    packed = pack(
+        [[ids[:1]]], [[(0, np.append(ids[1:], 0))]], (1, 1, 1, len(ids)), Buckets(1, 1000)
+    )
+    run = jax.jit(lambda w: hidden_states(Decoder(source.arch), mesh, w, packed)[0] @ head(w).T)
+    return np.asarray(run(weights))[0, : len(ids)]
+
+
+def their_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor(ids)[None].long()).logits[0].numpy()
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_on_a_random_checkpoint(tmp_path, variant):
+    model = random_checkpoint(tmp_path, variant)
+    np.testing.assert_allclose(our_logits(tmp_path, IDS), their_logits(model, IDS), atol=1e-4)
+
+
+def test_sharded_files_with_an_older_config_load_onto_a_tensor_axis(tmp_path):
+    model = random_checkpoint(tmp_path, "llama 3", max_shard_size="20KB")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    np.testing.assert_allclose(
+        our_logits(tmp_path, IDS, (1, 1, 2)), their_logits(model, IDS), atol=1e-4
+    )
+
+
+def test_smollm2_gives_the_same_logits_and_greedy_text():
+    folder = requirements.hub_model()
+    source, model = find_model(folder), load(folder)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = np.int32(
+        source.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    )
+    np.testing.assert_allclose(our_logits(folder, prompt), their_logits(model, prompt), atol=1e-3)
+
+    mesh = sharding.make_mesh((1, 1, 1))
+    policy = Policy(
+        Decoder(source.arch), mesh, Buckets(len(prompt), 64), source.tokenizer, source.stop_ids
+    )
+    sampler = Sampler(policy, checkpoint_io.load_weights(source, mesh))
+    ours = sampler([prompt], 1, Sampling(24, temperature=0), jax.random.key(0))
+    theirs = model.generate(torch.tensor(prompt)[None].long(), max_new_tokens=24, do_sample=False)
+    assert ours.tokens[0, 0, : ours.lengths[0, 0]].tolist() == theirs[0, len(prompt) :].tolist()
+    assert "Paris" in policy.text(ours.tokens[0, 0, : ours.lengths[0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("variant", "rank"), [("qwen2", 0), ("llama, tied, biased", 0), ("llama", 2)]
+)
+def test_pitfall_29_the_export_is_the_trained_model(tmp_path, variant, rank, monkeypatch):
+    base = random_checkpoint(tmp_path / "base", variant)
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    changes = {"model.lora_rank": rank, "prompt.chat_template": template, "sampler.stop": ()}
+    run = support.train(tmp_path / "run", changes, model=str(tmp_path / "base"))
+    monkeypatch.setattr(checkpoint_io, "_SHARD_BYTES", 30_000 if rank else 2**30)
+    out = grpox.export(run.workdir, tmp_path / "out")
+
+    exported, source = their_logits(load(out), IDS), find_model(str(tmp_path / "base"))
+    mesh = sharding.make_mesh((1, 1, 1))
+    policy = Policy(Decoder(source.arch, lora_scale=2.0), mesh, Buckets(1, 1000), None, (0,))
+    _, batch = support.make_batch(group=2, prompt_lengths=(1,), steps=len(IDS) - 1)
+    batch = batch.replace(tokens=np.tile(IDS[1:], (1, 2, 1)), lengths=np.full((1, 2), len(IDS) - 1))
+    trained = policy.score(support.saved_weights(run.workdir), [IDS[:1]], batch, batch.valid, 1.0)
+    expected = jax.nn.log_softmax(exported)[np.arange(len(IDS) - 1), IDS[1:]]
+    np.testing.assert_allclose(trained[0, 0], expected, atol=1e-4)
+    assert np.abs(exported - their_logits(base, IDS)).max() > 0.01
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == template
+    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [0, 9]
+
+    if rank:
+        adapter = grpox.export(run.workdir, tmp_path / "adapter", adapter_only=True)
+        with_peft = requirements.module("peft").PeftModel.from_pretrained(base, adapter)
+        np.testing.assert_allclose(their_logits(with_peft, IDS), exported, atol=1e-4)
+
+
+def test_loss_and_weight_gradients_match_trl(tmp_path):
+    trl, datasets = requirements.module("trl"), requirements.module("datasets")
+    model = random_checkpoint(tmp_path, "qwen3")
+    source, mesh = find_model(str(tmp_path)), sharding.make_mesh((1, 1, 1))
+    policy = Policy(Decoder(source.arch), mesh, Buckets(12, 1000), None, (0,), microbatch_rows=3)
+    learner = Learner(policy, resolve("grpo", {"kl": {"beta": 0.04}}), Optimizer(), temperature=0.7)
+    state = learner.init(checkpoint_io.load_weights(source, mesh), {})
+    prompts, batch = support.make_batch()
+    now, rng = (
+        policy.score(state.params, prompts, batch, batch.valid, 0.7),
+        np.random.default_rng(1),
+    )
+    old, ref = (now + rng.normal(0, 0.4, now.shape).astype(np.float32) for _ in range(2))
+    batch = learner.method.transform(batch, state.method, support.CONTEXT)[0]
+    batch = jax.device_get(dataclasses.replace(batch, old_logps=old, ref_logps=ref))
+    gradient, sums = learner.gradient(
+        state, batch, prompts, batch.valid, batch.valid, support.CONTEXT, False
+    )
+
+    settings = trl.GRPOConfig(
+        output_dir=str(tmp_path / "trl"), use_cpu=True, bf16=False, gradient_checkpointing=False,
+        loss_type="grpo", beta=0.04, use_bias_correction_kl=False, temperature=0.7,
+        num_generations=4, per_device_train_batch_size=8, max_completion_length=8, report_to=[],
+    )  # fmt: skip
+    model.config._name_or_path = str(tmp_path)
+    trainer = trl.GRPOTrainer(
+        model,
+        support.odd_first_token,
+        settings,
+        train_dataset=datasets.Dataset.from_list(support.ROWS),
+        processing_class=support.source().tokenizer,
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    padded = np.repeat([np.pad(prompt, (11 - len(prompt), 0)) for prompt in prompts], 4, axis=0)
+    inputs = {
+        "completion_ids": batch.tokens.astype(int),
+        "completion_mask": batch.loss_mask.astype(int),
+        "advantages": batch.advantages,
+        "old_per_token_logps": old,
+        "ref_per_token_logps": ref,
+    }
+    inputs = {name: torch.tensor(value).flatten(0, 1) for name, value in inputs.items()}
+    inputs |= {
+        "prompt_ids": torch.tensor(padded).long(),
+        "prompt_mask": torch.tensor(padded > 0).long(),
+    }
+    inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
+    loss = trainer.compute_loss(trainer.model.train(), inputs)
+    loss.backward()
+
+    assert sums["clip_ratio/region_mean"] > 0
+    np.testing.assert_allclose(sums["loss"], loss.item(), rtol=1e-5)
+    ours = {}
+    for name, value in gradient.items():
+        ours |= checkpoint_io._stored(name, value, 2, "float32")
+    support.assert_trees_close(ours, {n: w.grad.numpy() for n, w in model.named_parameters()}, 1e-5)

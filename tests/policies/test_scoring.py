@@ -1,0 +1,85 @@
+"""Every fast path of the training pass against the plain reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from grpox.models import attention, lora
+from grpox.policies import scoring
+from grpox.policies.packing import Buckets, pack
+from tests import reference, support
+
+PATHS = {
+    "default": {},
+    "tight stream": {"grain": 16},
+    "remat": {"remat": True},
+    "lora": {"lora_scale": 2.0},
+    "chunked": {},
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_pitfall_27_log_probs_and_gradients_equal_the_direct_computation(path, monkeypatch):
+    if path == "chunked":
+        monkeypatch.setattr(scoring, "MAX_LOGITS", 128 * 13)
+        monkeypatch.setattr(attention, "MAX_SCORES", 400)
+    policy = support.make_policy(rows=12, **PATHS[path])
+    arch, weights = policy.decoder.arch, support.make_weights(policy)
+    if path == "lora":
+        weights |= {k: v + 0.05 for k, v in lora.init(arch, 2, jax.random.key(0)).items()}
+    prompts, batch = support.make_batch(prompt_lengths=(1, 2, 11))
+    factors = np.random.default_rng(0).normal(size=batch.tokens.shape) * batch.loss_mask
+    (micro,) = policy.microbatches(prompts, batch, batch.valid)
+
+    def fast(weights):
+        logps = scoring.token_logps(policy.decoder, policy.mesh, weights, micro.pack, 0.8)
+        return (logps * micro.gather(factors)).sum(), logps
+
+    def plain(weights):
+        logps = reference.logps(
+            arch, weights, prompts, batch.tokens, 0.8, policy.decoder.lora_scale
+        )
+        return (logps * factors).sum(), logps
+
+    gradient, logps = jax.jit(jax.grad(fast, has_aux=True))(weights)
+    expected_gradient, expected = jax.grad(plain, has_aux=True)(weights)
+    mask = micro.gather(batch.loss_mask)
+    np.testing.assert_allclose(logps[mask], micro.gather(expected)[mask], atol=1e-5, rtol=1e-5)
+    support.assert_trees_close(gradient, expected_gradient, 1e-5)
+
+
+def test_each_distinct_prefix_gets_one_slot():
+    prompts = [np.int32([1, 2, 3, 4]), np.int32([1, 2, 5, 6])]
+    rows = [(0, np.int32([7, 8, 9])), (0, np.int32([7, 8, 0])), (1, np.int32([7, 0]))]
+    packed = pack([prompts], [rows], (2, 3, 3, 3), Buckets(4, 1))
+    # Prefixes: 1, 12, 123, 125; then 1234, 12347, 123478; then 1256, 12567.
+    assert sorted(packed.ids[0, :9].tolist()) == [1, 2, 3, 4, 5, 6, 7, 7, 8]
+    assert packed.ids.shape == (1, 10)
+
+
+def temporary_bytes(vocab, rows, steps):
+    import dataclasses
+
+    policy = support.make_policy()
+    decoder = dataclasses.replace(
+        policy.decoder, arch=dataclasses.replace(policy.decoder.arch, vocab=vocab)
+    )
+    tokens = np.random.default_rng(0).integers(0, vocab, (rows, steps)).astype(np.int32)
+    packed = pack(
+        [[np.int32([1, 2])]], [[(0, row) for row in tokens]], (1, 1, rows, steps), policy.buckets
+    )
+    weights = {
+        name: jax.ShapeDtypeStruct(shape, jnp.float32)
+        for name, shape in decoder.arch.shapes.items()
+    }
+    gradient = jax.grad(lambda w, p: scoring.token_logps(decoder, policy.mesh, w, p, 1.0).sum())
+    return jax.jit(gradient).lower(weights, packed).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_pitfall_27_the_logits_are_never_held_whole():
+    assert temporary_bytes(128_000, 8, 2048) < (8 * 2048 * 128_000 * 4) / 5
+
+
+def test_attention_memory_is_not_quadratic_at_20000_tokens():
+    assert temporary_bytes(128, 1, 20_000) < (4 * 20_000**2 * 4) / 5
