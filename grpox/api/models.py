@@ -70,10 +70,10 @@ def find_run(name: str) -> tuple[RunFolder, str] | None:
     return None
 
 
+@functools.partial(jax.jit, static_argnums=(0, 2))
 def _random_weights(decoder: Decoder, seed: int, mesh: Mesh) -> Weights:
-    key = jax.random.key(seed)
-    shardings = sharding.of_tree(mesh, jax.eval_shape(decoder.init, key))
-    return jax.jit(decoder.init, out_shardings=shardings)(key)
+    weights = decoder.init(jax.random.key(seed))
+    return sharding.constrain(weights, sharding.of_tree(mesh, weights))
 
 
 def _open_run(folder: RunFolder, wanted: str) -> Model:

@@ -89,11 +89,9 @@ def refuse_changes(folder: RunFolder, stored: dict[str, Any], new: dict[str, Any
         # A setting that only one side has was added by a later version, or belongs to a part.
         if key in old and key in now and old[key] != now[key]
     ]
-    require(
-        not changes,
-        f"{folder.path} holds a run with other settings:\n" + "\n".join(changes) + "\nUndo that to "
-        f"resume, or use another --workdir; --init-from {folder.path} starts from these weights.",
-    )
+    way_out = f"Undo that, or use another --workdir; --init-from {folder.path} keeps the weights."
+    lines = [f"{folder.path} holds a run with other settings:", *changes, way_out]
+    require(not changes, "\n".join(lines))
 
 
 def _identity(record: dict[str, Any]) -> Tree:
@@ -119,7 +117,7 @@ def _identity(record: dict[str, Any]) -> Tree:
 def _storable(value: Any, key: str = "") -> Any:
     if type(value) is dict:
         return {name: _storable(item, name) for name, item in value.items()}
-    if key in ("data", "source") and not isinstance(value, str | None):
+    if key in ("data", "source") and not isinstance(value, str | int | None):
         return _OBJECT  # Rows, which may be many.
     if type(value) in (list, tuple):
         return [_storable(item) for item in value]

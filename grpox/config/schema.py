@@ -168,11 +168,11 @@ SECTIONS = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is
 # The embedded default: these replace the defaults above when the model is `tiny`.
 TINY = {
     "steps": 400,
-    "data": {"source": "addition"},
-    "batch": {"prompts": 16},
-    "sampler": {"max_new_tokens": 6},
+    "data": {"source": "sorting"},
+    "batch": {"prompts": 32},
+    "sampler": {"max_new_tokens": 10},
     "optimizer": {"learning_rate": 3e-4, "schedule": "linear"},
-    "warm_start": {"steps": 600, "rows": 64, "learning_rate": 3e-3},
+    "warm_start": {"steps": 60, "rows": 64, "learning_rate": 3e-3},
     "eval": {"limit": 512, "samples": 8},
     "checkpoint": {"every": 500},
     "log": {"completions": 4},
