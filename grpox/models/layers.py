@@ -41,8 +41,12 @@ def _matmul_forward(x: jax.Array, kernel: jax.Array, dtype: str) -> tuple[jax.Ar
 def _matmul_backward(dtype: str, kept: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = kept
     # A CPU transposes the left operand in memory first, so that should be the narrower one.
-    product = contract_swapped if x.shape[-1] > g.shape[-1] else contract
-    d_kernel = product("dmi,dmo->io", x, g, dtype)
+    if x.shape[-1] > g.shape[-1]:
+        d_kernel = contract_swapped("dmi,dmo->io", x, g, dtype)
+    elif dtype == "float32":
+        d_kernel = contract("dmi,dmo->io", x, g, dtype)
+    else:  # Its barrier stops a rewrite to a form for which XLA's CPU has no bfloat16 kernel.
+        d_kernel = contract_swapped("dmo,dmi->oi", g, x, dtype).T
     return contract("dmo,io->dmi", g, kernel, dtype), d_kernel.astype(kernel.dtype)
 
 

@@ -1,5 +1,7 @@
 """Every fast path of the training pass against the plain reference."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from grpox.models import attention, lora
 from grpox.policies import scoring
 from grpox.policies.packing import Buckets, pack
+from grpox.policies.sampler import Sampler, Sampling
 from tests import reference, support
 
 PATHS = {
@@ -59,8 +62,6 @@ def test_each_distinct_prefix_gets_one_slot():
 
 
 def temporary_bytes(vocab, rows, steps):
-    import dataclasses
-
     policy = support.make_policy()
     decoder = dataclasses.replace(
         policy.decoder, arch=dataclasses.replace(policy.decoder.arch, vocab=vocab)
@@ -83,3 +84,33 @@ def test_pitfall_27_the_logits_are_never_held_whole():
 
 def test_attention_memory_is_not_quadratic_at_20000_tokens():
     assert temporary_bytes(128, 1, 20_000) < (4 * 20_000**2 * 4) / 5
+
+
+@pytest.mark.parametrize(
+    ("mesh", "rows", "rank", "chunked"),
+    [((1, 1, 1), 8, 0, False), ((1, 1, 1), 1, 1, True), ((1, 2, 2), 3, 8, True)],
+)
+def test_bfloat16_runs_and_stays_near_float32(mesh, rows, rank, chunked, monkeypatch):
+    """XLA's CPU back end has bfloat16 kernels for only some matmul layouts, and fails on others."""
+    if chunked:
+        monkeypatch.setattr(scoring, "MAX_LOGITS", 128 * 5)
+        monkeypatch.setattr(attention, "MAX_SCORES", 400)
+    policy = support.make_policy(mesh, rows, dtype="bfloat16", remat=chunked)
+    arch, weights = policy.decoder.arch, support.make_weights(policy)
+    if rank:
+        weights |= {k: v + 0.05 for k, v in lora.init(arch, rank, jax.random.key(0)).items()}
+    prompts, batch = support.make_batch()
+    micro = next(policy.microbatches(prompts, batch, batch.valid))
+    mask = np.zeros_like(batch.loss_mask)
+    micro.scatter(micro.gather(batch.loss_mask), mask)
+
+    def fast(weights):
+        logps = scoring.token_logps(policy.decoder, policy.mesh, weights, micro.pack, 1.0)
+        return (logps * micro.gather(mask)).sum()
+
+    plain = jax.grad(lambda w: (reference.logps(arch, w, prompts, batch.tokens) * mask).sum())
+    support.assert_trees_close(jax.jit(jax.grad(fast))(weights), plain(jax.device_get(weights)), 0.15)
+
+    samples = Sampler(policy, weights)(prompts[1:], rows, Sampling(8), jax.random.key(0))
+    expected = reference.logps(arch, jax.device_get(weights), prompts[1:], samples.tokens)
+    np.testing.assert_allclose(samples.logps[..., 0], expected[..., 0], atol=0.1)
