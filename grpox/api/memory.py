@@ -114,7 +114,7 @@ def _activations(policy: Policy, work: Workload, rows: int) -> int:
     arch, tensor = policy.decoder.arch, policy.mesh.shape["tensor"]
     prompts, s, t = -(-rows // work.group_size), policy.buckets.longest_prompt, work.max_new_tokens
     slots = prompts * s + rows * t
-    inner = 2 * ((arch.heads + arch.kv_heads) * arch.head_dim + arch.intermediate) // tensor
+    inner = ((3 * arch.heads + 2 * arch.kv_heads) * arch.head_dim + 2 * arch.intermediate) // tensor
     layer = slots * (2 * arch.hidden + inner)
     kept = arch.layers * (slots * arch.hidden if policy.decoder.remat else layer)
     scores = min(arch.heads * max(prompts * s * s, rows * t * (s + t)), attention.MAX_SCORES)

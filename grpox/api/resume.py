@@ -1,12 +1,12 @@
 """A run's record, and what may differ from it when the run is resumed."""
 
-import dataclasses
 from typing import Any
 
 from grpox.api.experiment import Experiment
 from grpox.config.resolve import Tree, as_tree, flatten, merge, read
 from grpox.core.errors import require
-from grpox.training.run_folder import RunFolder, redact
+from grpox.rewards.spec import as_reward
+from grpox.training.run_folder import REDACTED, RunFolder, redact
 
 # None of these changes what is learned, rounding aside.
 _MAY_CHANGE = (
@@ -45,8 +45,8 @@ def stored_settings(record: dict[str, Any], given: Tree, keys: tuple[str, ...] =
     stored = {
         k: v for k, v in flatten(record["config"]).items() if k.startswith(keys) and k not in anew
     }
-    lost = [key for key, value in stored.items() if _OBJECT in str(value)]
-    require(not lost, f"The run got {', '.join(lost)} from Python. Give the same again.")
+    lost = [key for key, value in stored.items() if _OBJECT in str(value) or REDACTED in str(value)]
+    require(not lost, f"The run's record does not hold {', '.join(lost)}. Give the same again.")
     return read(stored)
 
 
@@ -75,7 +75,7 @@ def make_record(experiment: Experiment) -> dict[str, Any]:
             "sha256": examples.fingerprint,
             "rows": len(experiment.task.prompts),
             "has_held_out": examples.has_held_out,
-            "warm_start_sha256": demonstrations.prompts.examples.fingerprint if demonstrations else None,
+            "warm_start_sha256": demonstrations and demonstrations.prompts.examples.fingerprint,
         },
     })  # fmt: skip
 
@@ -119,8 +119,9 @@ def _storable(value: Any, key: str = "") -> Any:
         return {name: _storable(item, name) for name, item in value.items()}
     if key in ("data", "source") and not isinstance(value, str | int | None):
         return _OBJECT  # Rows, which may be many.
+    if key in ("functions", "rewards"):  # As fields, from which `describe` drops credentials.
+        rewards = map(as_reward, value if type(value) in (list, tuple) else [value])
+        return [r.describe() if isinstance(r.function, str) else _OBJECT for r in rewards]
     if type(value) in (list, tuple):
         return [_storable(item) for item in value]
-    if dataclasses.is_dataclass(value) and isinstance(getattr(value, "function", None), str):
-        return _storable(vars(value))
     return value if isinstance(value, str | int | float | None) else _OBJECT

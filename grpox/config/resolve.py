@@ -74,6 +74,7 @@ def resolve(given: Tree) -> Config:
             part == "name" or isinstance(settings, dict),
             f"method.{part} is not a setting. `grpox explain` lists each method.PART.SETTING.",
         )
+    require(all(config.sampler.stop), "sampler.stop holds an empty string. Write [] for none.")
     eval_sets(config.eval)
     return config
 

@@ -2,8 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from grpox.models.layers import contract
+from grpox.models.layers import COSTLY, contract
 
 MASKED = -1e30  # Finite, so that a padding query that sees no key gives no NaN.
 # Queries are taken in blocks beyond this many scores, which keeps memory linear in the length.
@@ -30,8 +31,12 @@ def causal_attention(
         grouped = q.reshape(rows, -1, kv_heads, heads // kv_heads, dim).transpose(0, 2, 3, 1, 4)
         scores = contract("nhgtd,nhkd->nhgtk", grouped, k, dtype)
         seen = visible[:, None, None, None, :] & (jnp.arange(keys) <= place[:, None])
-        weights = jax.nn.softmax(jnp.where(seen, scores, MASKED))
-        out = contract("nhgtk,nhkd->nhgtd", weights, v, dtype)
+        scores = jnp.where(seen, scores, MASKED)
+        # Softmax, but dividing the output: the backward pass then reduces no scores.
+        peak = checkpoint_name(jax.lax.stop_gradient(scores).max(-1, keepdims=True), COSTLY)
+        mass = jnp.exp(scores - peak)
+        total = checkpoint_name(mass.sum(-1, keepdims=True), COSTLY)
+        out = checkpoint_name(contract("nhgtk,nhkd->nhgtd", mass, v, dtype), COSTLY) / total
         return out.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
     places = jnp.arange(keys - steps, keys)

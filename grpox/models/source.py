@@ -84,7 +84,10 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
             not name.startswith((".", "/", "~")) and name.count("/") < 2 and not folder.exists(),
             f"There is no model folder {name}. Give a folder with config.json, or a hub id.",
         )
-        folder = _download(name, revision, _DESCRIPTION_FILES)
+        from huggingface_hub.utils import disable_progress_bars
+
+        with disable_progress_bars():
+            folder = _download(name, revision, _DESCRIPTION_FILES)
         revision = folder.name
     require(
         (folder / "config.json").is_file(),

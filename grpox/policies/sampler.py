@@ -191,13 +191,15 @@ class _Wave:
         return {"rows": rows, "last": of_rows(self.last), "running": of_rows(self.running)}
 
     def _record(self, cells: np.ndarray, drawn: Any, start: int, end: int) -> None:
+        # A stop string may have begun earlier, but by no more tokens than it has bytes.
+        first = max(0, start - max((len(stop.encode()) for stop in self.sampling.stop), default=0))
         for shard, row in np.argwhere(np.take_along_axis(self.running, cells, 1)):
             cell = shard, cells[shard, row]
             for whole, part in zip(self.drawn, drawn, strict=True):
                 whole[cell][start:end] = part[shard, row, start:end]
-            tokens = self.drawn[0][cell][:end]
+            tokens = self.drawn[0][cell][first:end]
             length = stop_length(tokens, self.policy.stop_ids, self._has_stop_string)
-            self.last[cell], self.lengths[cell] = tokens[-1], length or end
+            self.last[cell], self.lengths[cell] = tokens[-1], first + (length or len(tokens))
             self.running[cell] = length is None
 
     def _has_stop_string(self, tokens: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """What a run saves and when it can be trusted: the latest states, and the best weights."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -42,10 +43,11 @@ class Saver:
         self._latest = Checkpoints(folder / "checkpoints", keep)
         self._best = Checkpoints(folder / "best", 1)
         self._saved_step: int | None = None
-        notes = [self._best.notes(step) for step in self._best.steps()]
-        self._best_score = max(
-            (n["score"] for n in notes if n["judge"] == judge), default=-math.inf
-        )
+        self._best_score = -math.inf
+        for step in self._best.steps():
+            with contextlib.suppress(OSError, ValueError, KeyError):  # If damaged, it is replaced.
+                notes = self._best.notes(step)
+                self._best_score = notes["score"] if notes["judge"] == judge else -math.inf
 
     def __enter__(self) -> Self:
         return self

@@ -227,7 +227,7 @@ def test_a_clip_that_cannot_act_is_pointed_out(capsys):
 
 def test_the_record_has_hashes_and_no_secret(tmp_path):
     model = support.save_checkpoint(tmp_path / "model")
-    reward = grpox.Reward(support.odd_first_token, kwargs={"api_key": "hunter2"})
+    reward = f"{support.__file__}:odd_first_token,kwargs.api_key=hunter2"
     support.train(tmp_path / "run", model=model, reward=reward, steps=1)
 
     text = (tmp_path / "run" / "config.json").read_text()

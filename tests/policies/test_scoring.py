@@ -109,7 +109,9 @@ def test_bfloat16_runs_and_stays_near_float32(mesh, rows, rank, chunked, monkeyp
         return (logps * micro.gather(mask)).sum()
 
     plain = jax.grad(lambda w: (reference.logps(arch, w, prompts, batch.tokens) * mask).sum())
-    support.assert_trees_close(jax.jit(jax.grad(fast))(weights), plain(jax.device_get(weights)), 0.15)
+    support.assert_trees_close(
+        jax.jit(jax.grad(fast))(weights), plain(jax.device_get(weights)), 0.15
+    )
 
     samples = Sampler(policy, weights)(prompts[1:], rows, Sampling(8), jax.random.key(0))
     expected = reference.logps(arch, jax.device_get(weights), prompts[1:], samples.tokens)

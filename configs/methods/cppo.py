@@ -1,0 +1,5 @@
+"""CPPO on the embedded task."""
+
+
+def get_config():
+    return {"method": "cppo"}

@@ -1,0 +1,8 @@
+"""DAPO on the embedded task.
+
+Two updates per batch let its clip act.
+"""
+
+
+def get_config():
+    return {"method": "dapo", "method.updates.minibatches": 2}

@@ -1,0 +1,5 @@
+"""Dr.GRPO on the embedded task."""
+
+
+def get_config():
+    return {"method": "dr_grpo"}

@@ -1,0 +1,5 @@
+"""GDEPO on the embedded task."""
+
+
+def get_config():
+    return {"method": "gdepo"}

@@ -1,0 +1,5 @@
+"""GRPO on the embedded task."""
+
+
+def get_config():
+    return {"method": "grpo"}

@@ -1,0 +1,5 @@
+"""GSPO on the embedded task."""
+
+
+def get_config():
+    return {"method": "gspo"}

@@ -1,0 +1,5 @@
+"""RLRR on the embedded task."""
+
+
+def get_config():
+    return {"method": "rlrr"}
