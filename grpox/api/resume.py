@@ -10,15 +10,9 @@ from grpox.training.run_folder import REDACTED, RunFolder, redact
 
 # None of these changes what is learned, rounding aside.
 _MAY_CHANGE = (
-    "steps",
-    "mesh.",
-    "log.",
-    "eval.",
-    "checkpoint.",
-    "batch.microbatch_rows",
-    "model.remat",
+    *("steps", "log.", "eval.", "checkpoint.", "reward.workers", "reward.timeout_seconds"),
+    *("mesh.", "batch.microbatch_rows", "model.remat", "sampler.cache_gigabytes"),
 )
-_MAY_CHANGE += ("sampler.cache_gigabytes", "reward.workers", "reward.timeout_seconds")
 _OBJECT = "<Python object>"
 # Compared by content, so that files can move.
 _BY_HASH = ("data.source", "model.name", "model.revision", "warm_start.data")
@@ -54,7 +48,7 @@ def make_record(experiment: Experiment) -> dict[str, Any]:
     """The contents of the run's config.json."""
     config, policy = experiment.config, experiment.learner.policy
     model, examples = experiment.model.identity(), experiment.task.prompts.examples
-    demonstrations = experiment.demonstrations
+    fitted = experiment.demonstrations
     return redact({
         "config": _storable(as_tree(config)),
         "chosen": {
@@ -75,7 +69,7 @@ def make_record(experiment: Experiment) -> dict[str, Any]:
             "sha256": examples.fingerprint,
             "rows": len(experiment.task.prompts),
             "has_held_out": examples.has_held_out,
-            "warm_start_sha256": demonstrations and demonstrations.prompts.examples.fingerprint,
+            "warm_start_sha256": fitted.prompts.examples.fingerprint if fitted else None,
         },
     })  # fmt: skip
 

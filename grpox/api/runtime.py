@@ -14,7 +14,7 @@ from grpox.core.errors import UserError
 
 def start() -> None:
     """Switches on JAX's persistent compilation cache, unless the user has configured it."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "grpox" / "compiled"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
@@ -26,7 +26,7 @@ def fast_dtype() -> str:
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         info = Path("/proc/cpuinfo")
-        native = info.exists() and re.search(r"\b(avx512_bf16|amx_bf16)\b", info.read_text())
+        native = info.exists() and bool({"avx512_bf16", "amx_bf16"} & {*info.read_text().split()})
     else:
         capability = str(getattr(device, "compute_capability", "8"))
         native = not re.fullmatch(r"[0-7]\.\d+", capability)  # NVIDIA has it from Ampere on.

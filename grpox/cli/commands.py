@@ -19,7 +19,8 @@ _SCORED_AT_ONCE = 1024
 
 def run_train(args: Namespace, settings: Tree) -> None:
     run = grpox.train(_given(args, settings), workdir=args.workdir)
-    before, after = (run.evaluations[i] if run.evaluations else {} for i in (0, -1))
+    evaluations: list[Tree] = run.evaluations or [{}]
+    before, after = evaluations[0], evaluations[-1]
     parts = [key for key in after if "/rewards/" in key and key.endswith("/mean")]
     for key in ("eval_accuracy", "eval_reward", *(parts if len(parts) > 1 else ())):
         if before.get(key) is not None and after.get(key) is not None:

@@ -103,7 +103,7 @@ def _build(kind: type[T], values: Any, prefix: str) -> T:
         isinstance(values, dict),
         f"{prefix[:-1]} is a section, not a setting. Its keys: {', '.join(fields)}.",
     )
-    found = {}
+    found: Tree = {}
     for name, value in values.items():
         key = prefix + name
         if name not in fields:

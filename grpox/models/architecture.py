@@ -8,7 +8,7 @@ from typing import Any, Self
 from grpox.core.errors import UserError, require
 
 SUPPORTED = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+PROJECTIONS: tuple[str, ...] = ("q", "k", "v", "o", "gate", "up", "down")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -74,7 +74,7 @@ def load_adapter(folder: str, arch: Architecture, mesh: jax.sharding.Mesh) -> We
 @contextlib.contextmanager
 def _open(files: list[Path]) -> Iterator[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for file in files:
             try:
                 opened = stack.enter_context(safetensors.safe_open(file, framework="numpy"))
@@ -134,10 +134,12 @@ def save_model(
         if sum(weights[n].nbytes for n in shards[-1]) >= _SHARD_BYTES:
             shards.append([])
         shards[-1].append(name)
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, names in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        file, tensors = f"model{suffix}.safetensors", {}
+        file = f"model{suffix}.safetensors"
+        tensors: dict[str, np.ndarray] = {}
         for name in names:
             merged = lora.merged_weight(weights, name, lora_scale)
             tensors |= _stored(name, merged, source.arch.layers, dtype)
@@ -155,7 +157,7 @@ def save_adapter(
     """Writes a PEFT adapter folder, with the tokenizer beside it."""
     source.save_description(out)
     (out / "config.json").unlink()  # With one, Transformers would look for full weights here.
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, weight in adapter.items():
         tensors |= _stored(name, weight, source.arch.layers, "float32")
     safetensors.numpy.save_file(tensors, out / "adapter_model.safetensors", {"format": "pt"})

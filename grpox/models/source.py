@@ -10,8 +10,10 @@ from typing import Any
 from grpox.core.errors import UserError, require
 from grpox.models.architecture import Architecture
 
-_DESCRIPTION_FILES = ("config.json", "generation_config.json", "tokenizer*", "vocab.json")
-_DESCRIPTION_FILES += ("merges.txt", "special_tokens_map.json", "added_tokens.json", "*.jinja")
+_DESCRIPTION_FILES = (
+    *("config.json", "generation_config.json", "*.jinja", "tokenizer*"),
+    *("vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+)
 
 
 @dataclasses.dataclass(frozen=True)

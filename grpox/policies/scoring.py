@@ -33,9 +33,11 @@ def hidden_states(
             out = jnp.concatenate([attend(rows, keys, visible), out])
         return out[pack.origins], (k[prompts], v[prompts])
 
-    def attend(*qkv: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        qkv = sharding.constrain(qkv, sharding.by_rows(mesh, None, "tensor"))
-        return jax.vmap(attend_shard)(*qkv, pack)
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        q, k, v = sharding.constrain((q, k, v), sharding.by_rows(mesh, None, "tensor"))
+        return jax.vmap(attend_shard)(q, k, v, pack)
 
     return decoder.run(weights, pack.ids, pack.positions, attend)
 

@@ -122,7 +122,8 @@ class Loop:
         self, state: TrainState, position: Position, metrics: dict[str, float], samples: Rows
     ) -> None:
         """Logs a step, after evaluating and before saving if those are due."""
-        step, evaluated = position.step, []
+        step = position.step
+        evaluated: Rows = []
         if self.evaluate and (step in (0, self.steps) or _due(step, self.eval_every)):
             found, evaluated = self.evaluate(state.weights, step)
             self.saver.offer_best(state, step, found["eval_reward"])
@@ -152,6 +153,8 @@ def _keys(key: jax.Array, step: int) -> tuple[jax.Array, ...]:
 
 def _samples(collected: Collected, batch: Batch) -> Iterator[dict[str, Any]]:
     """The batch's rows for the log, each with its mean advantage."""
-    for group, row in np.argwhere(batch.valid).tolist() if collected.record else ():
+    if collected.record is None:
+        return
+    for group, row in np.argwhere(batch.valid).tolist():
         advantages = np.atleast_3d(batch.advantages)[group, row, : batch.lengths[group, row]]
         yield collected.record(group, row) | {"advantage": float(advantages.mean())}
