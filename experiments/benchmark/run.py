@@ -2,7 +2,8 @@
 
     python experiments/benchmark/run.py GSM8K/train.jsonl --trl float32:4 --output results.json
 
-A peer can live in an environment of its own: give that environment's Python as --trl-python.
+A peer can live in an environment of its own: give that environment's Python as --trl-python or
+--tunix-python.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from workload import WORKLOADS
 
 HERE = Path(__file__).parent
+PEERS = ("trl", "tunix")  # Tunix runs the main workload only.
 
 
 def run_side(python: str, script: str, **options) -> dict:
@@ -47,10 +49,8 @@ def summary(runs: list[dict]) -> dict:
 
 def hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    fields = [
-        re.search(rf"{name}\s*: (.*)", info) for name in ("model name", "cpu family", r"\nmodel")
-    ]
-    name = ", family ".join(found[1] for found in fields[:2] if found) or platform.processor()
+    fields = [re.search(rf"{name}\s*: (.*)", info) for name in ("model name", "cpu family")]
+    name = ", family ".join(found[1] for found in fields if found) or platform.processor()
     return f"{os.cpu_count()} cores of {name}, {'with' if '_bf16' in info else 'without'} bfloat16"
 
 
@@ -58,30 +58,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="GSM8K's train.jsonl")
     parser.add_argument("--workloads", nargs="+", default=["main"], choices=WORKLOADS)
-    parser.add_argument(
-        "--trl", nargs="*", default=["float32:4", "bfloat16:4"], metavar="PRECISION:MICROBATCH"
-    )
-    parser.add_argument("--trl-python", default=sys.executable)
+    for peer in PEERS:
+        parser.add_argument(f"--{peer}", nargs="*", default=[], metavar="PRECISION:MICROBATCH")
+        parser.add_argument(f"--{peer}-python", default=sys.executable)
+        parser.add_argument(f"--{peer}-steps", type=int, help="by default --steps")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=3, help="per process, with the untimed first")
     parser.add_argument("--output", type=Path)
     args = parser.parse_args()
 
     sides = {"grpox": (sys.executable, "grpox", {})}
-    for setting in args.trl:
-        precision, microbatch = setting.split(":")
-        sides[f"trl {setting}"] = (
-            args.trl_python,
-            "trl",
-            {"precision": precision, "microbatch": int(microbatch)},
-        )
-    results = {"command": " ".join(sys.argv[2:]), "hardware": hardware()}
+    for peer in PEERS:
+        for setting in getattr(args, peer):
+            precision, microbatch = setting.split(":")
+            options = {"precision": precision, "microbatch": int(microbatch)}
+            options["steps"] = getattr(args, f"{peer}_steps") or args.steps
+            sides[f"{peer} {setting}"] = getattr(args, f"{peer}_python"), peer, options
+    results = {"hardware": hardware()}
     for workload in args.workloads:
         shared = {"data": args.data, "workload": workload, "steps": args.steps}
         runs: dict[str, list[dict]] = {name: [] for name in sides}
         for seed in range(args.rounds):
             for name, (python, script, options) in sides.items():
-                runs[name].append(run_side(python, script, seed=seed, **shared, **options))
+                runs[name].append(run_side(python, script, seed=seed, **shared | options))
                 print(workload, name, json.dumps(runs[name][-1]), flush=True)
         found = results[workload] = {name: summary(own) for name, own in runs.items()}
         if workload == "main":
