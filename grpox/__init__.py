@@ -7,7 +7,10 @@ __version__ = "0.1.0"
 
 # Resolved on first use, so that `import grpox` loads neither JAX nor Transformers.
 _PUBLIC = {
-    "grpox.api.commands": ("train", "check", "evaluate", "export", "Run"),
+    "grpox.api.check": ("check",),
+    "grpox.api.evaluate": ("evaluate",),
+    "grpox.api.export": ("export",),
+    "grpox.api.train": ("train", "Run"),
     "grpox.config.resolve": ("new_config",),
     "grpox.core.batch": ("Batch",),
     "grpox.core.errors": ("UserError",),

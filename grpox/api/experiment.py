@@ -146,10 +146,11 @@ def _optimizer(config: OptimizerConfig) -> Optimizer:
         f"The optimiser {config.name} takes no optimizer.weight_decay. Use adamw.",
     )
     try:
-        optimizer.build(0.0).init({})
+        made, weights = optimizer.build(0.0), {"embed": np.zeros((2, 2), np.float32)}
+        jax.eval_shape(lambda w: made.update(w, made.init(w), w), weights)
     except Exception as error:
         raise UserError(
-            f"The optimiser {config.name} cannot be made from learning_rate and optimizer.options: "
+            f"The optimiser {config.name} fails with optimizer.options={config.options}: "
             + describe_failure(error)
         ) from error
     return optimizer

@@ -54,6 +54,8 @@ def open_model(config: ModelConfig, seed: int = 0) -> Model:
     if run := find_run(config.name):
         return _open_run(*run)
     source = find_model(config.name, config.revision)
+    if source.revision is None:  # A hub model's weights may not have been fetched yet.
+        checkpoint_io.check_weights(source)
     return Model(
         source,
         functools.partial(checkpoint_io.load_weights, source),

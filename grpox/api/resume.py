@@ -1,11 +1,14 @@
 """A run's record, and what may differ from it when the run is resumed."""
 
+import hashlib
+from pathlib import Path
 from typing import Any
 
 from grpox.api.experiment import Experiment
 from grpox.config.resolve import Tree, as_tree, flatten, merge, read
 from grpox.core.errors import require
 from grpox.rewards.spec import as_reward
+from grpox.training.checkpoints import saved_steps
 from grpox.training.run_folder import REDACTED, RunFolder, redact
 
 # None of these changes what is learned, rounding aside.
@@ -15,30 +18,36 @@ _MAY_CHANGE = (
 )
 _OBJECT = "<Python object>"
 # Compared by content, so that files can move.
-_BY_HASH = ("data.source", "model.name", "model.revision", "warm_start.data")
+_BY_HASH = (
+    "data.source",
+    "model.name",
+    "model.revision",
+    "warm_start.data",
+    "model.adapter",
+    "prompt.chat_template",
+)
 
 
-def with_stored(given: Tree, record: dict[str, Any]) -> Tree:
+def with_stored(given: Tree, folder: RunFolder) -> Tree:
     """The settings for resuming a run: its automatic choices, unless they are given.
 
     If nothing is given that defines the experiment, as in `--workdir RUN --steps 200`, the rest
     comes from the record too.
     """
-    flat = flatten(given)
+    flat, record = flatten(given), folder.read_record()
     chosen = {
         key: value for key, value in record["chosen"].items() if flat.get(key) in (None, "auto")
     }
     if all(key.startswith(_MAY_CHANGE) for key in flat):
         given = merge(stored_settings(record, given), given)
-    return merge(given, read(chosen))
+    return merge(given, read(chosen)) if has_progress(folder) else given
 
 
 def stored_settings(record: dict[str, Any], given: Tree, keys: tuple[str, ...] = ("",)) -> Tree:
     """The record's settings that start with one of `keys` and are not given anew."""
     anew = flatten(given)
-    stored = {
-        k: v for k, v in flatten(record["config"]).items() if k.startswith(keys) and k not in anew
-    }
+    every = flatten(record["config"]) | {"prompt.chat_template": record["chat_template"]}
+    stored = {k: v for k, v in every.items() if k.startswith(keys) and k not in anew}
     lost = [key for key, value in stored.items() if _OBJECT in str(value) or REDACTED in str(value)]
     require(not lost, f"The run's record does not hold {', '.join(lost)}. Give the same again.")
     return read(stored)
@@ -48,7 +57,7 @@ def make_record(experiment: Experiment) -> dict[str, Any]:
     """The contents of the run's config.json."""
     config, policy = experiment.config, experiment.learner.policy
     model, examples = experiment.model.identity(), experiment.task.prompts.examples
-    fitted = experiment.demonstrations
+    fitted, adapter = experiment.demonstrations, config.model.adapter
     return redact({
         "config": _storable(as_tree(config)),
         "chosen": {
@@ -56,12 +65,15 @@ def make_record(experiment: Experiment) -> dict[str, Any]:
             "model.remat": policy.decoder.remat,
             "batch.microbatch_rows": policy.microbatch_rows,
             "sampler.cache_gigabytes": policy.cache_bytes / 1e9,
-            "optimizer.horizon": config.optimizer.horizon or max(1, config.steps),
+            "optimizer.horizon": config.optimizer.horizon or config.steps or None,
             **({"model.revision": model["revision"]} if experiment.model.is_checkpoint else {}),
         },
         "method": {"name": experiment.method.name, "settings": experiment.method.settings()},
         "rewards": [reward.describe() for reward in experiment.task.scorer.rewards],
-        "model": model,
+        "model": model | {"is_checkpoint": experiment.model.is_checkpoint},
+        "adapter_sha256": _adapter_hash(adapter) if adapter else None,
+        "chat_template": experiment.format.jinja or config.prompt.chat_template,
+        "evaluation_sha256": _evaluation_hash(experiment),
         "lora_scale": policy.decoder.lora_scale,
         "data": {
             "name": examples.name,
@@ -74,9 +86,20 @@ def make_record(experiment: Experiment) -> dict[str, Any]:
     })  # fmt: skip
 
 
-def refuse_changes(folder: RunFolder, stored: dict[str, Any], new: dict[str, Any]) -> None:
-    """Stops if `new` describes another experiment than the one in the folder."""
-    old, now = _identity(stored), _identity(new)
+def has_progress(folder: RunFolder) -> bool:
+    """Whether the folder holds a run that has saved anything. Until then, its settings are free."""
+    saved = [saved_steps(folder.path / name) for name in ("checkpoints", "warm_start/checkpoints")]
+    return folder.exists() and (any(saved) or any(saved_steps(folder.path / "best")))
+
+
+def refuse_changes(folder: RunFolder, new: dict[str, Any]) -> None:
+    """Stops unless the run with the record `new` can start, or go on, in the folder."""
+    folder.refuse_other_content()
+    if not has_progress(folder):
+        return
+    old, now = _identity(folder.read_record()), _identity(new)
+    if old["optimizer.horizon"] is None:  # So far it has had no steps to fix one.
+        del old["optimizer.horizon"]
     changes = [
         f"  {key} was {old.get(key)!r} and is now {now.get(key)!r}"
         for key in sorted(old.keys() | now.keys())
@@ -86,6 +109,8 @@ def refuse_changes(folder: RunFolder, stored: dict[str, Any], new: dict[str, Any
     way_out = f"Undo that, or use another --workdir; --init-from {folder.path} keeps the weights."
     lines = [f"{folder.path} holds a run with other settings:", *changes, way_out]
     require(not changes, "\n".join(lines))
+    last, steps = max(saved_steps(folder.path / "checkpoints"), default=0), new["config"]["steps"]
+    require(last <= steps, f"{folder.path} is at step {last}, beyond {steps}. Raise --steps.")
 
 
 def _identity(record: dict[str, Any]) -> Tree:
@@ -103,9 +128,27 @@ def _identity(record: dict[str, Any]) -> Tree:
         "the method": sorted(record["method"]["name"].split("+")),
         "the list of rewards": record["rewards"],
         "the model's hash": record["model"]["sha256"],
+        "the adapter's hash": record["adapter_sha256"],
+        "the chat template": record["chat_template"],
         "the data's hash": record["data"]["sha256"],
         "the warm start's data's hash": record["data"]["warm_start_sha256"],
     }
+
+
+def _adapter_hash(folder: str) -> str:
+    return hashlib.sha256(Path(folder, "adapter_model.safetensors").read_bytes()).hexdigest()
+
+
+def _evaluation_hash(experiment: Experiment) -> str:
+    """Scores can be compared between evaluations with the same hash."""
+    sets = [
+        (
+            (name, task.prompts.examples.fingerprint, len(task.prompts), task.group_size),
+            (task.sampling, [reward.describe() for reward in task.scorer.rewards]),
+        )
+        for name, task in sorted(experiment.evaluated.items())
+    ]
+    return hashlib.sha256(repr(sets).encode()).hexdigest()
 
 
 def _storable(value: Any, key: str = "") -> Any:

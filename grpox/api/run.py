@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import json
+import shutil
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,13 +12,11 @@ import jax
 from grpox.analysis.report import write_run_report
 from grpox.api import memory, resume
 from grpox.api.experiment import Experiment
-from grpox.core.errors import require
 from grpox.core.method import Method
 from grpox.methods import registry
 from grpox.models import tiny
 from grpox.models.decoder import Weights
 from grpox.rollouts.collect import OnPolicy
-from grpox.training.checkpoints import saved_steps
 from grpox.training.learner import Learner, TrainState
 from grpox.training.logs import Logs
 from grpox.training.loop import Loop
@@ -36,20 +33,13 @@ def run(experiment: Experiment, folder: RunFolder, progress: Progress) -> None:
     """Trains to the configured step, from the folder's last checkpoint if it has one."""
     record = resume.make_record(experiment)
     with folder.lock():
-        if folder.exists():
-            resume.refuse_changes(folder, folder.read_record(), record)
-            last, steps = (
-                max(saved_steps(folder.path / "checkpoints"), default=0),
-                experiment.config.steps,
-            )
-            require(
-                last <= steps, f"{folder.path} is at step {last}, beyond {steps}. Raise --steps."
-            )
+        resume.refuse_changes(folder, record)
+        if not resume.has_progress(folder):
+            shutil.rmtree(folder.path / "best", ignore_errors=True)
+            shutil.rmtree(folder.path / "model", ignore_errors=True)
         folder.write_record(record)
         with writing(folder.path):
-            experiment.model.source.save_description(
-                folder.path / "model", _own_chat_template(experiment)
-            )
+            experiment.model.source.save_description(folder.path / "model", experiment.format.jinja)
         try:
             _reinforce(experiment, folder, progress, record)
         finally:
@@ -69,7 +59,7 @@ def _reinforce(
         config.steps,
         progress.warn,
     )
-    horizon = record["chosen"]["optimizer.horizon"]
+    horizon = optimizer.horizon or config.steps
     rate = RateSchedule(
         optimizer.learning_rate,
         optimizer.schedule,
@@ -77,6 +67,11 @@ def _reinforce(
         horizon,
         optimizer.final_fraction,
     )
+    if config.steps > horizon and rate.peak and not rate(config.steps):
+        progress.warn(
+            f"The learning rate has decayed to 0 by step {horizon}, so later steps change nothing. "
+            f"To train on, start a new run with --init-from {folder.path}."
+        )
     evaluate = (
         experiment.evaluator(learner.policy, experiment.evaluated) if experiment.evaluated else None
     )
@@ -165,10 +160,10 @@ def _opened(
     abstract: TrainState,
     first_weights: Callable[[], tuple[Weights, Weights]],
     record: dict[str, Any] | None = None,
-) -> Iterator[tuple[TrainState, Position | None, Saver, Logs]]:
+) -> Iterator[tuple[TrainState, Position, Saver, Logs]]:
     """A folder's last state or a first one, with its files open. No `record`: no dashboards."""
     config, model, mesh = experiment.config, experiment.model, experiment.mesh
-    judge = json.dumps(record and record["config"]["eval"] | {"every": None}, sort_keys=True)
+    judge = record["evaluation_sha256"] if record else ""
     with Saver(folder.path, mesh, config.checkpoint.keep, not model.is_checkpoint, judge) as saver:
         if restored := saver.restore(abstract, progress.warn):
             state, position = restored
@@ -176,22 +171,12 @@ def _opened(
             if state.frozen and model.is_checkpoint:
                 state = dataclasses.replace(state, frozen=model.load(mesh))
         else:
-            state = learner.init(*first_weights())
+            state, position = learner.init(*first_weights()), Position()
         with Logs(
             folder,
-            resume_step=restored[1].step if restored else None,
+            resume_step=position.step if restored else None,
             tensorboard=bool(record) and config.log.tensorboard,
             wandb_project=config.log.wandb_project if record else None,
             config=record or {},
         ) as logs:
-            yield state, restored[1] if restored else None, saver, logs
-
-
-def _own_chat_template(experiment: Experiment) -> str | None:
-    """The chat template that replaces the tokenizer's, so that an export has it too."""
-    template = experiment.config.prompt.chat_template
-    if template in ("auto", "on", "off"):
-        return None
-    return (
-        template if "{" in template else Path(template).expanduser().read_text(encoding="utf-8-sig")
-    )
+            yield state, position, saver, logs

@@ -174,7 +174,11 @@ class Setup(contextlib.ExitStack):
             source.arch, runtime.fast_dtype() if dtype == "auto" else dtype, lora_scale
         )
         buckets = Buckets.for_model(source.arch.size, max(own.longest for own in prompts))
-        return Policy(decoder, self.mesh, buckets, source.tokenizer, source.stop_ids)
+        # Special tokens are not in a completion's text, so as stop strings they go by their ids.
+        added, strings = source.tokenizer.added_tokens_decoder, self.config.sampler.stop
+        special = [i for i, token in added.items() if token.special and token.content in strings]
+        stop_ids = (*source.stop_ids, *special)
+        return Policy(decoder, self.mesh, buckets, source.tokenizer, stop_ids)
 
     def sized(self, policy: Policy, state: TrainState, work: memory.Workload) -> Policy:
         """The policy with the microbatch and cache that the config gives, or else memory allows."""

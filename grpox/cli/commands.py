@@ -44,7 +44,7 @@ def run_check(args: Namespace, settings: Tree) -> None:
 def run_eval(args: Namespace, settings: Tree) -> None:
     if args.output:
         require(not Path(args.output).exists(), f"{args.output} exists. Choose another --output.")
-    metrics, rows = grpox.evaluate(_given(args, settings))
+    metrics, rows = grpox.evaluate(args.config, **_flags(args, settings))
     if args.json:
         print(json_line(metrics))
     for key, value in () if args.json else metrics.items():
@@ -128,7 +128,11 @@ def run_report(args: Namespace, settings: Tree) -> None:
 
 
 def _given(args: Namespace, settings: Tree) -> Tree:
-    """The config file, then the short forms, then `--config.KEY`."""
+    return resolve.merge(resolve.read(args.config), _flags(args, settings))
+
+
+def _flags(args: Namespace, settings: Tree) -> Tree:
+    """The short forms, then `--config.KEY`."""
     short = {
         key: value
         for name, key in resolve.SHORT_FORMS.items()
@@ -136,7 +140,7 @@ def _given(args: Namespace, settings: Tree) -> Tree:
     }
     if getattr(args, "profile", False):
         short["log.profile"] = True
-    return resolve.merge(*map(resolve.read, (args.config, short, settings)))
+    return resolve.merge(*map(resolve.read, (short, settings)))
 
 
 def _completion(example: Any) -> Completion:

@@ -13,6 +13,9 @@ from grpox.data.columns import MISSING, PROMPT_NAMES, as_text, lookup
 
 _MODES = ("auto", "on", "off")
 
+# Some templates write today's date unless given one, which would change prompts on a resume.
+_CHAT_DEFAULTS = {"add_generation_prompt": True, "date_string": "26 Jul 2024"}
+
 
 @dataclass(frozen=True)
 class PromptFormat:
@@ -39,7 +42,7 @@ class PromptFormat:
             f"--config.prompt.template={self.template!r} names no column, so all prompts would "
             "be the same. Add a field such as {question}.",
         )
-        _ = self._jinja  # A missing file is reported now.
+        _ = self.jinja  # A missing file is reported now.
 
     def render(self, example: Example, tokenizer: Any) -> str:
         """The whole prompt as text, prefill included."""
@@ -89,7 +92,7 @@ class PromptFormat:
         return messages
 
     @functools.cached_property
-    def _jinja(self) -> str | None:
+    def jinja(self) -> str | None:
         if self.chat_template in _MODES:
             return None
         if "{{" in self.chat_template or "{%" in self.chat_template:
@@ -103,14 +106,14 @@ class PromptFormat:
             ) from None
 
     def _chat(self, messages: Messages, tokenizer: Any, origin: str) -> str:
-        if not (self._jinja or tokenizer.chat_template):
+        if not (self.jinja or tokenizer.chat_template):
             raise UserError(
                 "The tokenizer has no chat template. Give one with "
                 "--config.prompt.chat_template=FILE.jinja, or set that key to off."
             )
-        options = {"add_generation_prompt": True, **self.chat_template_kwargs, "tokenize": False}
+        options = {**_CHAT_DEFAULTS, **self.chat_template_kwargs, "tokenize": False}
         try:
-            return tokenizer.apply_chat_template(messages, chat_template=self._jinja, **options)
+            return tokenizer.apply_chat_template(messages, chat_template=self.jinja, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise UserError(
                 f"{origin}: the chat template failed: {error}. Change the row's messages, or "

@@ -47,6 +47,12 @@ def load_weights(source: ModelSource, mesh: jax.sharding.Mesh) -> Weights:
         return _load(tensors, source.arch.shapes, source.arch.layers, mesh, source.name)
 
 
+def check_weights(source: ModelSource) -> None:
+    """Stops unless the files have every tensor in its shape. Reads only their headers."""
+    with _open(source.weight_files()) as tensors:
+        _check_shapes(tensors, source.arch.shapes, source.arch.layers, source.name)
+
+
 def adapter_settings(folder: str) -> tuple[int, float]:
     """The rank and alpha of a PEFT LoRA adapter."""
     config = read_json(Path(folder) / "adapter_config.json")
@@ -84,6 +90,17 @@ def _open(files: list[Path]) -> Iterator[dict[str, Any]]:
         yield tensors
 
 
+def _check_shapes(
+    tensors: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], layers: int, origin: str
+) -> None:
+    for name, shape in shapes.items():
+        expected = list(shape[:0:-1] if name.startswith("layers/") else shape)
+        for key in _stored_names(name, layers):
+            require(key in tensors, f"{origin} has no tensor {key}, which its config calls for.")
+            found = tensors[key].get_shape()
+            require(found == expected, f"{origin}: {key} is {found}; its config says {expected}.")
+
+
 def _load(
     tensors: Mapping[str, Any],
     shapes: Mapping[str, tuple[int, ...]],
@@ -99,12 +116,7 @@ def _load(
         # PyTorch stores a matrix as [output, input].
         return np.stack([tensors[key][index[:0:-1]].T for key in keys]).astype(np.float32)
 
-    for name, shape in shapes.items():
-        expected = list(shape[:0:-1] if name.startswith("layers/") else shape)
-        for key in _stored_names(name, layers):
-            require(key in tensors, f"{origin} has no tensor {key}, which its config calls for.")
-            found = tensors[key].get_shape()
-            require(found == expected, f"{origin}: {key} is {found}; its config says {expected}.")
+    _check_shapes(tensors, shapes, layers, origin)
     return {
         name: jax.make_array_from_callback(
             shape, sharding.of_weight(mesh, name, shape), functools.partial(read, name)
@@ -152,7 +164,12 @@ def save_model(
 
 
 def save_adapter(
-    source: ModelSource, adapter: Weights, lora_scale: float, base: str, out: Path
+    source: ModelSource,
+    adapter: Weights,
+    lora_scale: float,
+    base: str,
+    out: Path,
+    revision: str | None = None,
 ) -> None:
     """Writes a PEFT adapter folder, with the tokenizer beside it."""
     source.save_description(out)
@@ -166,6 +183,7 @@ def save_adapter(
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": rank,
         "lora_alpha": lora_scale * rank,
         "target_modules": sorted({name.split("/")[1] + "_proj" for name in adapter}),

@@ -28,21 +28,22 @@ def mesh_shape(
     arch: Architecture, devices: int, data: int | None, fsdp: int | None, tensor: int
 ) -> tuple[int, int, int]:
     """Sizes of the three axes. One left open takes the remaining devices; `fsdp` if both are."""
-    if fsdp is None:
-        data = data or 1
-        fsdp = max(1, devices // (data * tensor))
-    data = data or max(1, devices // (fsdp * tensor))
-    require(
-        data * fsdp * tensor <= devices,
-        f"The mesh is data={data} x fsdp={fsdp} x tensor={tensor}, but there are {devices} "
-        f"devices. Choose sizes whose product is {devices}, such as mesh.data=1, "
-        f"mesh.fsdp={devices}, mesh.tensor=1.",
-    )
     fits = [n for n in range(1, devices + 1) if not (arch.kv_heads % n or arch.intermediate % n)]
     require(
         tensor in fits,
         f"mesh.tensor={tensor} does not divide the model's {arch.kv_heads} key-value heads and "
         f"MLP width of {arch.intermediate}. These would: {', '.join(map(str, fits))}.",
+    )
+    some_open = None in (data, fsdp)
+    if fsdp is None:
+        data = data or 1
+        fsdp = max(1, devices // (data * tensor))
+    data = data or max(1, devices // (fsdp * tensor))
+    require(
+        data * fsdp * tensor == devices or (data * fsdp * tensor < devices and not some_open),
+        f"The mesh is data={data} x fsdp={fsdp} x tensor={tensor}, but there are {devices} "
+        f"devices. Choose sizes whose product is {devices}, such as mesh.data=1, "
+        f"mesh.fsdp={devices}, mesh.tensor=1.",
     )
     return data, fsdp, tensor
 

@@ -52,11 +52,12 @@ class State:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def sampling_weights(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights) -> dict[str, Any]:
-    """The weights as the decode loop wants them: merged, cast, and one array per layer.
+    """The weights as the decode loop wants them: cast, and one array per layer.
 
     Slicing a layer from a stack would copy it at every token.
     """
-    weights = lora.merge(weights, decoder.lora_scale)
+    if decoder.dtype == "float32":  # In bfloat16, a young adapter would be rounded away.
+        weights = lora.merge(weights, decoder.lora_scale)
     layers: list[Weights] = [{} for _ in range(decoder.arch.layers)]
     for name, stack in stacked_layers(weights).items():
         for index, layer in enumerate(layers):
@@ -73,7 +74,7 @@ def sampling_weights(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights)
 def prefill(decoder: Decoder, mesh: sharding.AnyMesh, weights: Weights, pack: Pack) -> Cache:
     """The keys and values of a pack's prompts, once for all rows of a group."""
     _, kept = hidden_states(decoder, mesh, weights, pack)
-    keys, values = (jax.lax.collapse(x, 1, 3).astype(decoder.dtype) for x in kept)
+    keys, values = (jax.lax.collapse(x, 1, 3) for x in kept)
     keys, values = jnp.einsum("lbshd->lbhds", keys), jnp.einsum("lbshd->lbhsd", values)
     return _constrain(mesh, list(zip(keys, values, strict=True)))
 

@@ -82,8 +82,12 @@ class Sampler:
 
 def prompts_per_wave(policy: Policy, prompts: int, group_size: int, max_new_tokens: int) -> int:
     """How many of a shard's prompts are decoded together: even waves within the cache's budget."""
-    tokens = policy.buckets.longest_prompt + group_size * max_new_tokens
-    fitting = policy.cache_bytes // (tokens * cache_bytes_per_token(policy.decoder, policy.mesh))
+    arch, longest = policy.decoder.arch, policy.buckets.longest_prompt
+    cache = (longest + group_size * max_new_tokens) * cache_bytes_per_token(
+        policy.decoder, policy.mesh
+    )
+    prefill = longest * 4 * (2 * arch.hidden + 3 * arch.intermediate // policy.mesh.shape["tensor"])
+    fitting = policy.cache_bytes // (cache + prefill)
     waves = -(-prompts // max(1, fitting))
     return -(-prompts // waves)
 

@@ -31,7 +31,10 @@ def hidden_states(
             keys = jnp.concatenate([prompts[owners], rows], axis=1)
             visible = jnp.concatenate([pack.prompt_visible[owners], jnp.ones_like(rows, bool)], 1)
             out = jnp.concatenate([attend(rows, keys, visible), out])
-        return out[pack.origins], (k[prompts], v[prompts])
+        return out[pack.origins], (
+            k[prompts].astype(decoder.dtype),
+            v[prompts].astype(decoder.dtype),
+        )
 
     def attend(
         q: jax.Array, k: jax.Array, v: jax.Array

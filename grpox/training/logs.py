@@ -85,6 +85,10 @@ class Logs:
         if self._wandb_run is not None:
             self._wandb_run.log({**finite, "step": step})
 
+    def has_evaluation(self, step: int) -> bool:
+        """Whether an evaluation of this step has been logged."""
+        return step in self._folder.steps("eval_metrics")
+
     def sync(self) -> None:
         """Puts all that was written on disk, so that no checkpoint is ahead of the logs."""
         with writing(self._folder.path):

@@ -65,13 +65,13 @@ class Loop:
     logged_completions: int = 0
     profile_dir: str | None = None
 
-    def run(self, state: TrainState, resumed: Position | None) -> TrainState:
-        """Trains up to `steps`, from the start or a checkpoint's position. Consumes `state`."""
-        position, health = resumed or Position(), Health()
+    def run(self, state: TrainState, position: Position) -> TrainState:
+        """Trains from a position up to `steps`. Consumes `state`."""
+        health = Health()
         profiled = min(position.step + 2, self.steps)
         title = self.learner.method.name
         with StopRequest() as stop, self.progress.phase(title, position.step, self.steps):
-            if resumed is None:
+            if not self.logs.has_evaluation(position.step):  # The first, or one that failed.
                 self._conclude(state, position, {}, [])
             while position.step < self.steps and not stop.number:
                 with self._profile(position.step + 1 == profiled):
@@ -97,7 +97,7 @@ class Loop:
         try:
             collected = self.source(state.weights, position.cursor, collecting, clock)
         except Exception:  # Such as a failing reward. The state is still that of the last step.
-            self._save(state, position)
+            self._rescue(state, position)
             raise
         prompts = [self.source.prompts.ids(i) for i in collected.batch.prompt_index.tolist()]
         with clock.phase("update"):
@@ -125,11 +125,21 @@ class Loop:
         step = position.step
         evaluated: Rows = []
         if self.evaluate and (step in (0, self.steps) or _due(step, self.eval_every)):
-            found, evaluated = self.evaluate(state.weights, step)
+            try:
+                found, evaluated = self.evaluate(state.weights, step)
+            except Exception:
+                self.logs.write(step, metrics, samples)
+                self._rescue(state, position)
+                raise
             self.saver.offer_best(state, step, found["eval_reward"])
             metrics = metrics | found
         self.logs.write(step, metrics, samples, evaluated)
         if step and _due(step, self.save_every):
+            self._save(state, position)
+
+    def _rescue(self, state: TrainState, position: Position) -> None:
+        """Saves after a failure, unless nothing has been trained: the settings may then change."""
+        if position.step:
             self._save(state, position)
 
     def _save(self, state: TrainState, position: Position) -> None:

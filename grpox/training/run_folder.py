@@ -86,7 +86,7 @@ class RunFolder:
 
         lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         with writing(self.path):
-            self._refuse_other_content()
+            self.refuse_other_content()
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
@@ -134,7 +134,8 @@ class RunFolder:
             with path.open("rb") as file:
                 yield from file
 
-    def _refuse_other_content(self) -> None:
+    def refuse_other_content(self) -> None:
+        """Stops unless the folder is new, empty or a run."""
         if not self.path.exists() or self.exists():
             return
         require(self.path.is_dir(), f"{self.path} is a file. Give --workdir a folder.")

@@ -98,7 +98,7 @@ class Saver:
             for later, cause in damaged.items():
                 place = self._latest.set_aside(later)
                 warn(f"The checkpoint of step {later} is damaged, and now in {place}: {cause}")
-            self._saved_step = step
+            self._saved_step = position.step
             return dataclasses.replace(abstract, **trees), position
         if damaged:
             raise UserError(

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
@@ -33,8 +34,6 @@ def steps_in(folder):
 def assert_same_run(a, b, step):
     for log in ("metrics", "completions"):
         assert support.untimed(RunFolder(a).read(log)) == support.untimed(RunFolder(b).read(log))
-    import numpy as np
-
     for tree in ("params", "optimizer", "method"):
         left, right = (
             ocp.StandardCheckpointer().restore(run / "checkpoints" / str(step) / tree)
@@ -189,3 +188,54 @@ def test_a_newer_checkpoint_format_is_refused(tmp_path):
         support.train(tmp_path, steps=2)
     with Checkpoints(tmp_path / "checkpoints") as saved:
         assert saved.steps() == [1]
+
+
+def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(tmp_path):
+    down = {3}
+
+    def judge(completion_ids, trainer_state, **_):
+        if trainer_state.global_step in down:
+            raise ConnectionError("the judge is down")
+        return support.odd_first_token(completion_ids)
+
+    changes = {"eval": {"data": support.ROWS, "rewards": [judge], "samples": 4}}
+    with pytest.raises(ConnectionError):
+        support.train(tmp_path, changes)
+    assert steps_in(tmp_path) == ["3"]
+    down.clear()
+    run = support.train(tmp_path, changes)
+    assert [[row["step"] for row in log] for log in (run.metrics, run.evaluations)] == [
+        [1, 2, 3],
+        [0, 3],
+    ]
+
+
+def test_settings_may_change_until_something_is_saved(tmp_path):
+    def reward(completion_ids, trainer_state, **_):
+        if trainer_state.max_steps == 9:  # Not in the trial at start-up.
+            raise ConnectionError("the judge is down")
+        return support.odd_first_token(completion_ids)
+
+    with pytest.raises(ConnectionError):
+        support.train(tmp_path, reward=reward, steps=9)
+    assert len(support.train(tmp_path, seed=1).metrics) == 3
+
+
+def test_a_chat_template_counts_by_its_text(tmp_path):
+    for name, text in (("a", "Q"), ("moved", "Q"), ("edited", "R")):
+        (tmp_path / f"{name}.jinja").write_text(text + "{{ messages[0].content }}")
+    for steps, name in enumerate(("a", "moved"), 1):
+        support.train(
+            tmp_path / "run", {"prompt.chat_template": tmp_path / f"{name}.jinja"}, steps=steps
+        )
+    with pytest.raises(grpox.UserError, match="chat template"):
+        support.train(tmp_path / "run", {"prompt.chat_template": tmp_path / "edited.jinja"})
+
+
+def test_extending_a_decayed_run_is_pointed_out(tmp_path, capsys):
+    changes = {"optimizer.horizon": None}
+    support.train(tmp_path, changes, steps=0)
+    assert support.train(tmp_path, changes, steps=2).metrics[1]["learning_rate"] == 0.005
+    assert "decayed" not in capsys.readouterr().err
+    support.train(tmp_path, changes, steps=3)
+    assert "decayed to 0 by step 2" in capsys.readouterr().err

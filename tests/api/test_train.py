@@ -195,6 +195,7 @@ def test_pitfall_28_a_short_last_batch_counts_once():
             "mesh.data": 1,
             "eval.samples": 1,
         },
+        model="tiny",
         data=rows,
         reward=lambda answer, **_: [float(a == "4") for a in answer],
     )
@@ -235,3 +236,24 @@ def test_the_record_has_hashes_and_no_secret(tmp_path):
         re.fullmatch("[0-9a-f]{64}", json.loads(text)[part]["sha256"]) for part in ("model", "data")
     )
     assert "hunter2" not in text
+
+
+def test_evaluate_reads_the_given_data_and_not_the_configs_sets():
+    config = support.QUICK | {"eval": {"samples": 4, "sets": {"own": {"data": support.ROWS[:4]}}}}
+    _, samples = grpox.evaluate(config, model="tiny", data=support.ROWS[2:])
+    assert {row["prompt"] for row in samples} == {row["prompt"] for row in support.ROWS[2:]}
+    with pytest.raises(grpox.UserError, match="--model"):
+        grpox.evaluate(config)
+
+
+def test_a_special_token_works_as_a_stop_string():
+    config = support.QUICK | {"sampler": {"max_new_tokens": 8, "stop": ["<s>"]}, "eval.samples": 4}
+    seen = []
+
+    def reward(completion_ids, **_):
+        seen.extend(completion_ids)
+        return [0.0] * len(completion_ids)
+
+    grpox.evaluate(config, model="tiny", data=support.ROWS * 6, reward=reward)
+    start = support.source().tokenizer.bos_token_id
+    assert any(ids[-1:] == [start] for ids in seen) and not any(start in ids[:-1] for ids in seen)

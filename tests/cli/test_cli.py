@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -57,6 +58,8 @@ def lines(capsys):
         ("--config.eval.k=9", ["eval.samples"]),
         ("--config.optimizer.name=adamm", ["adamw"]),
         ("--config.optimizer.options.beta=1", ["beta"]),
+        ("--config.optimizer.options.b2=high", ["b2"]),
+        ("--config.mesh.data=3", ["4 devices"]),
         ("--config.warm_start.max_tokens=1", ["warm_start.max_tokens"]),
         ("--method grpoo", ["Did you mean 'grpo'"]),
         ("--method dapo+gspo", ["dapo", "gspo"]),
@@ -68,8 +71,6 @@ def lines(capsys):
     ],
 )
 def test_mistakes_stop_before_training_with_cause_and_way_out(arguments, words, capsys, tmp_path):
-    import re
-
     assert main(["train", "--workdir", "run", *arguments.split()]) == 2
     message = capsys.readouterr().err
     assert all(re.search(word, message) for word in words), message
@@ -136,7 +137,16 @@ def test_train_eval_export_and_report(capsys, tmp_path):
     ]
     assert (
         main(
-            ["train", "--workdir", "run", *SMALL, *short, "--config.prompt.prefill=1", "--profile"]
+            [
+                "train",
+                "--workdir",
+                "run",
+                *SMALL,
+                *short,
+                "--config.prompt.prefill=1",
+                "--config.seed=3",
+                "--profile",
+            ]
         )
         == 0
     )
@@ -154,22 +164,15 @@ def test_train_eval_export_and_report(capsys, tmp_path):
 
     assert main(["export", "run:best", "out"]) == 0
     assert main(["export", "run", "out"]) == 2
-    assert (
-        main(
-            [
-                "eval",
-                "--model",
-                "out",
-                "--data",
-                "rows.csv",
-                "--reward",
-                "exact_match",
-                "--config.sampler.max_new_tokens=4",
-            ]
-        )
-        == 0
-    )
-    assert "pass@1: 0.000 (95% interval 0.000 to" in capsys.readouterr().out
+    capsys.readouterr()
+    other = ["--data", "rows.csv", "--reward", "exact_match", "--config.eval.samples=8"]
+    other += ["--config.sampler.max_new_tokens=4", "--config.prompt.prefill=", "--config.seed=3"]
+    for model in ("out", "run:best"):
+        assert main(["eval", "--model", model, *other, *SMALL[1:], "--json"]) == 0
+    exported, original = lines(capsys)
+    assert exported["eval_test/entropy"] == original["eval_test/entropy"]
+    assert main(["eval", "--model", "out", *other, *SMALL[1:]]) == 0
+    assert "test/pass@8: " in capsys.readouterr().out
     (tmp_path / "run" / "report.html").unlink()
     assert main(["report", "run"]) == 0 and (tmp_path / "run" / "report.html").exists()
 

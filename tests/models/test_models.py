@@ -54,8 +54,9 @@ def test_damaged_checkpoints_are_explained(tmp_path):
 
 def test_pitfall_15_every_stop_token_is_found(tmp_path):
     support.save_checkpoint(tmp_path)
-    edit(tmp_path / "generation_config.json", eos_token_id=[0, 9])
-    assert find_model(str(tmp_path)).stop_ids == (0, 9)
+    edit(tmp_path / "generation_config.json", eos_token_id=[9, 11])
+    edit(tmp_path / "config.json", eos_token_id=7)
+    assert find_model(str(tmp_path)).stop_ids == (0, 9, 11, 7)  # 0 is the tokenizer's.
 
 
 def test_pitfall_29_merging_and_the_adapter_keep_alpha(tmp_path):

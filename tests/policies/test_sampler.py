@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from grpox.models import lora
 from grpox.policies import decoding
 from grpox.policies.draw import draw
 from grpox.policies.sampler import Sampler, Sampling, stop_length
@@ -143,3 +144,19 @@ def test_shrinking_growing_waves_and_meshes_do_not_change_what_is_drawn(monkeypa
     for other in (shrunk, sample(cache_bytes=1)[0], sample((1, 2, 2), grain=16)[0]):
         np.testing.assert_array_equal(other.tokens, plain.tokens)
         np.testing.assert_allclose(other.logps, plain.logps, atol=1e-4)
+
+
+def test_pitfall_12_a_young_adapter_reaches_a_bfloat16_sampler():
+    """Its change to each weight is below the spacing of bfloat16 numbers."""
+    policy = support.make_policy(dtype="bfloat16")
+    base = {k: jnp.sign(v) * 0.25 for k, v in support.make_weights(policy).items()}
+    adapter = lora.init(policy.decoder.arch, 1, KEY)
+    adapter = {k: jnp.full_like(v, 0.02) for k, v in adapter.items()}
+    assert jnp.bfloat16(0.25 + 0.02**2) == jnp.bfloat16(0.25 - 0.02**2)
+
+    # A prompt of one token has no prefill, which would apply the adapter in any case.
+    entropies = [
+        Sampler(policy, weights)([np.int32([7])], 1, Sampling(1), KEY).entropies.item()
+        for weights in (base, base | adapter)
+    ]
+    assert entropies[0] != entropies[1]

@@ -115,4 +115,5 @@ def test_bfloat16_runs_and_stays_near_float32(mesh, rows, rank, chunked, monkeyp
 
     samples = Sampler(policy, weights)(prompts[1:], rows, Sampling(8), jax.random.key(0))
     expected = reference.logps(arch, jax.device_get(weights), prompts[1:], samples.tokens)
-    np.testing.assert_allclose(samples.logps[..., 0], expected[..., 0], atol=0.1)
+    real = np.arange(8) < samples.lengths[..., None]
+    np.testing.assert_allclose(samples.logps[real], expected[real], atol=0.1)

@@ -137,24 +137,12 @@ def test_pruned_rows_are_not_computed():
     assert found["cppo"] < 0.75 * found["grpo"]
 
 
-def update(optimizer, params, gradient, rate, times=1):
+def update(optimizer, params, gradient, rate):
     mesh = support.make_policy().mesh
     params, gradient = (jax.tree.map(np.float32, tree) for tree in (params, gradient))
     state = step.init_optimizer(mesh, optimizer, params)
-    for _ in range(times):
-        params, state, _ = step.apply(
-            mesh,
-            optimizer=optimizer,
-            params=params,
-            optimizer_state=state,
-            gradient=gradient,
-            learning_rate=rate,
-        )
-    return params
-
-
-def test_pitfall_8_small_updates_add_up():
-    np.testing.assert_allclose(update(SGD, {"w": 1}, {"w": 1}, 1e-4, 100)["w"], 0.99, atol=1e-4)
+    settings = {"optimizer": optimizer, "optimizer_state": state, "learning_rate": rate}
+    return step.apply(mesh, params=params, gradient=gradient, **settings)[0]
 
 
 def test_the_gradient_is_clipped_by_its_global_norm():

@@ -1,0 +1,57 @@
+"""`grpox.evaluate`."""
+
+from typing import Any
+
+from grpox.api import memory, resume, runtime
+from grpox.api.models import find_run
+from grpox.api.setup import Setup
+from grpox.config import resolve
+from grpox.core.errors import require
+from grpox.training.learner import TrainState
+from grpox.training.progress import Progress
+
+# What evaluating a run takes over from its config.
+_INHERITED = ("prompt.", "sampler.", "reward.", "data.", "eval.", "batch.", "model.dtype", "seed")
+
+
+def evaluate(config: Any = None, **settings: Any) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """pass@k of `model` on `data`, with intervals: the metrics, and every scored completion.
+
+    Takes `train`'s arguments, and reads `eval.samples`, `eval.k` and the other `eval` settings.
+    A run as `model` brings its own prompt format, sampler, rewards and evaluation sets.
+    """
+    own = resolve.read(settings)
+    given, flat = resolve.merge(resolve.read(config), own), resolve.flatten(own)
+    for key, meant in (("data.source", "data"), ("data.split", "split")):
+        if key in flat:  # These name what to evaluate, whatever the config's sets are.
+            given["eval"] = given.get("eval", {}) | {meant: flat[key]}
+            given["eval"] |= {"sets": {}} if meant == "data" else {}
+    name = resolve.flatten(given).get("model.name")
+    require(name, "No model is given. Add --model with a hub id, a folder or a run.")
+    if found := find_run(str(name)):
+        given = _inherit(given, found[0].read_record())
+    resolved = resolve.resolve(given)
+    with Setup(resolved, Progress().warn) as setup, runtime.explaining_memory():
+        tasks = setup.eval_tasks(resolved.data.source)
+        require(tasks, "No prompts are given. Add --data with a file, a hub id or a built-in task.")
+        policy = setup.base_policy([task.prompts for task in tasks.values()], setup.lora[1])
+        params, frozen = setup.split(setup.model.load_merged(setup.mesh))
+        state = TrainState({}, {**frozen, **params}, {}, (), {})
+        policy = setup.sized(policy, state, memory.Workload(1, 1, 1))
+        return setup.evaluator(policy, tasks)(state.weights, 0)
+
+
+def _inherit(given: resolve.Tree, record: dict[str, Any]) -> resolve.Tree:
+    """The settings for evaluating a run: on the given prompts, or else on its own sets."""
+    stored, flat = record["config"], resolve.flatten(given)
+    if any(key.startswith(("eval.data", "eval.sets")) for key in flat):
+        stored["eval"] |= {"data": None, "sets": {}, "limit": None}
+        stored["data"]["source"] = None
+    elif stored["eval"]["data"] or stored["eval"]["sets"]:
+        stored["data"]["source"] = None
+    else:
+        require(
+            record["data"]["has_held_out"],
+            "This run has no held-out prompts of its own. Add --data with those to evaluate.",
+        )
+    return resolve.merge(resume.stored_settings(record, given, _INHERITED), given)
