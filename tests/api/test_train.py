@@ -255,5 +255,5 @@ def test_a_special_token_works_as_a_stop_string():
         return [0.0] * len(completion_ids)
 
     grpox.evaluate(config, model="tiny", data=support.ROWS * 6, reward=reward)
-    start = support.source().tokenizer.bos_token_id
+    seen, start = seen[-36 * 4 :], support.source().tokenizer.bos_token_id  # Without the trial.
     assert any(ids[-1:] == [start] for ids in seen) and not any(start in ids[:-1] for ids in seen)
