@@ -28,7 +28,7 @@ WORKLOADS = {
     "kl": Workload(beta=0.04),
     "long_prompts": Workload(shots=2, max_new_tokens=16),
     "gsm8k_reward": Workload(real_reward=True),
-    "trial": Workload(prompts=1, max_new_tokens=32),  # For finding a peer's fastest settings.
+    "trial": Workload(prompts=1),  # For finding a peer's fastest settings.
 }
 
 
