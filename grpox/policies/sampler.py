@@ -52,6 +52,7 @@ class Sampler:
     def __init__(self, policy: Policy, weights: Weights) -> None:
         self.policy, self.weights = policy, weights
         self.converted = decoding.sampling_weights(policy.decoder, policy.mesh, weights)
+        jax.block_until_ready(self.converted)  # Here and below: no work may hide behind compiling.
 
     def __call__(
         self,
@@ -135,6 +136,7 @@ class _Wave:
         decoder, mesh, cap = self.policy.decoder, self.policy.mesh, self.sampling.max_new_tokens
         by_rows = sharding.by_rows(mesh)
         prompt_cache = decoding.prefill(decoder, mesh, weights, sharding.put(self.pack, by_rows))
+        jax.block_until_ready(prompt_cache)
         cells = np.indices(self.last.shape, np.int32)[1]
         step, room = 0, self.policy.buckets.length(1, cap)
         state = decoding.empty_state(decoder, mesh, cells.shape[1], room)

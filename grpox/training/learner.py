@@ -147,6 +147,8 @@ class Learner:
         results = []
         for micro in self.policy.microbatches(prompts, batch, rows & useful):
             inputs = jax.tree.map(micro.gather, {"tokens": tokens, "weights": weights})
+            # Packing overlaps the last pass. Compiling must not, or it would hide that pass's time.
+            jax.block_until_ready(gradient)
             gradient, found = compiled.accumulate(
                 self.policy.decoder,
                 mesh,
@@ -160,8 +162,6 @@ class Learner:
                 **sharding.put({**inputs, "pack": micro.pack}, sharding.by_rows(mesh)),
             )
             results.append((micro, found))
-            if len(results) > 1:  # Pack one microbatch ahead of the device, and no more.
-                jax.block_until_ready(results[-2][1])
         for micro, found in results:
             loss, metric_sums, logps = jax.device_get(found)
             for name, value in {"loss": loss, **metric_sums}.items():
