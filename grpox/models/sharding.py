@@ -104,6 +104,11 @@ def constrain(tree: Any, shardings: Any) -> Any:
     return tree if single else jax.lax.with_sharding_constraint(tree, shardings)
 
 
+def born(tree: Any, shardings: Any) -> Any:
+    """`constrain` for arrays made from nothing, which would otherwise not lie on the mesh."""
+    return jax.lax.with_sharding_constraint(tree, shardings)
+
+
 def abstract(mesh: AnyMesh, tree: Any) -> Any:
     """The shapes of a tree with their shardings, for restoring or lowering."""
     return jax.tree.map(

@@ -85,9 +85,8 @@ def empty_state(decoder: Decoder, mesh: sharding.AnyMesh, rows: int, steps: int)
     arch, shape = decoder.arch, (sharding.row_shards(mesh), rows)
     zeros = jnp.zeros((shape[0] * rows, arch.kv_heads, steps, arch.head_dim), decoder.dtype)
     floats = jnp.zeros((*shape, steps))
-    return _constrain(
-        mesh, State([(zeros, zeros)] * arch.layers, (floats.astype(int), floats, floats))
-    )
+    state = State([(zeros, zeros)] * arch.layers, (floats.astype(int), floats, floats))
+    return sharding.born(state, _layout(mesh, state))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -208,8 +207,9 @@ def _write(buffer: jax.Array, value: jax.Array, step: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(buffer, value.astype(buffer.dtype), step, 2)
 
 
-def _constrain(mesh: sharding.AnyMesh, tree: Any) -> Any:
-    def of_leaf(x: jax.Array) -> Any:
-        return sharding.by_rows(mesh, "tensor") if x.ndim == 4 else sharding.by_rows(mesh)
+def _layout(mesh: sharding.AnyMesh, tree: Any) -> Any:
+    return jax.tree.map(lambda x: sharding.by_rows(mesh, *["tensor"] * (x.ndim == 4)), tree)
 
-    return sharding.constrain(tree, jax.tree.map(of_leaf, tree))
+
+def _constrain(mesh: sharding.AnyMesh, tree: Any) -> Any:
+    return sharding.constrain(tree, _layout(mesh, tree))

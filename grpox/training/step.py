@@ -80,13 +80,14 @@ def apply(
 @functools.partial(jax.jit, static_argnums=0)
 def zeros_like(mesh: sharding.AnyMesh, params: Weights) -> Weights:
     """An empty sum of gradients."""
-    return _sharded(mesh, optax.tree.zeros_like(params))
+    return sharding.born(optax.tree.zeros_like(params), sharding.of_tree(mesh, params))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_optimizer(mesh: sharding.AnyMesh, optimizer: Optimizer, params: Weights) -> Any:
     """The optimiser's first state, born sharded."""
-    return _sharded(mesh, optimizer.build(0.0).init(params))
+    state = optimizer.build(0.0).init(params)
+    return sharding.born(state, sharding.of_tree(mesh, state))
 
 
 def _sharded(mesh: sharding.AnyMesh, tree: Any) -> Any:
