@@ -14,7 +14,7 @@ from grpox.config.schema import Config, OptimizerConfig
 from grpox.core.batch import Batch
 from grpox.core.errors import UserError, require
 from grpox.core.method import Method
-from grpox.core.parts import Context, Need, Schedule
+from grpox.core.parts import Context, Need, Part, Schedule
 from grpox.core.user_code import describe_failure, load_object, names_file
 from grpox.data.prompts import overlap
 from grpox.methods import registry
@@ -128,6 +128,8 @@ def _method(config: Config, warn: Callable[[str], None]) -> Method:
             f"The clip of {method.name} can never take effect: with one update per batch every "
             "ratio is 1. Set method.updates.minibatches or method.updates.epochs above 1."
         )
+    for caution in (text for part in method.active(Part) for text in part.cautions()):
+        warn(caution)
     return method
 
 

@@ -118,6 +118,10 @@ class Part:
     def check(self, others: tuple["Part", ...]) -> None:
         """Raises `UserError` for a bad setting, or for another part that it cannot bear."""
 
+    def cautions(self) -> list[str]:
+        """Known ways to fail under these settings, which the user is told at start-up."""
+        return []
+
     def pools_tokens(self) -> bool:
         """Whether it makes the loss at one token send gradient to the other tokens of its row."""
         return False

@@ -111,6 +111,15 @@ class GdepoAdvantage(Transform):
     def needs(self) -> set[Need]:
         return {Need.CORRECTNESS} if self.enabled else {Need.CORRECTNESS, Need.GROUP}
 
+    def cautions(self) -> list[str]:
+        if self.floor or not self.enabled:
+            return []
+        return [
+            "With a length reward, the equal-right advantage spares the shortest wrong answer, and "
+            "a run can collapse to empty answers, as the embedded task does. "
+            f"--config.method.{self.name}.floor=0.5, not in the paper, prevents that there."
+        ]
+
     def group_relative(self) -> bool:
         return True
 

@@ -29,7 +29,7 @@ def test_a_run_leaves_the_promised_files(tmp_path):
     }
     assert [(m["step"], m["sampling/prompts"], m["sampling/completions"]) for m in run.metrics] == [
         (step, 3, 24) for step in (1, 2, 3)
-    ]  # Pitfall 7.
+    ]
     samples = RunFolder(tmp_path).read("completions")
     rewards = np.array([row["reward"] for row in samples[:24]]).reshape(3, 8)
     expected = (rewards - rewards.mean(1, keepdims=True)) / (
@@ -257,3 +257,10 @@ def test_a_special_token_works_as_a_stop_string():
     grpox.evaluate(config, model="tiny", data=support.ROWS * 6, reward=reward)
     seen, start = seen[-36 * 4 :], support.source().tokenizer.bos_token_id  # Without the trial.
     assert any(ids[-1:] == [start] for ids in seen) and not any(start in ids[:-1] for ids in seen)
+
+
+def test_a_parts_caution_is_shown_unless_its_settings_answer_it(capsys):
+    grpox.check(support.QUICK, method="gdepo")
+    assert "gdepo_advantage.floor=0.5" in capsys.readouterr().err
+    grpox.check(support.QUICK, method={"name": "gdepo", "gdepo_advantage": {"floor": 0.5}})
+    assert "collapse" not in capsys.readouterr().err
