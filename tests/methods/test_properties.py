@@ -1,4 +1,7 @@
-"""Rules that hold for every registered method. An exemption shows as a skip, with its reason."""
+"""Rules that hold for every registered method.
+
+An exemption is printed with its reason after the run, and fails if it is not needed.
+"""
 
 import itertools
 
@@ -71,12 +74,12 @@ def test_tied_and_unscored_groups_are_finite(method, value):
         chex.assert_tree_all_finite(step(method, batch, logps))
 
 
-def test_pitfall_3_a_batch_of_identical_rows_gives_no_signal(method):
-    if any(Need.REFERENCE in part.needs() for part in method.active(Transform)):
-        pytest.skip("exempt: its reward includes the KL, so equal scores do not tie")
+def test_pitfall_3_a_batch_of_identical_rows_gives_no_signal(method, exempt):
+    rewards_kl = any(Need.REFERENCE in part.needs() for part in method.active(Transform))
     batch, logps = random_batch(0)
     batch = rescored(batch, batch.valid, 0.7).replace(lengths=np.full_like(batch.lengths, 9))
-    np.testing.assert_array_equal(step(method, batch, logps)["advantages"], 0)
+    signal = step(method, batch, logps)["advantages"].any()
+    assert signal == exempt(rewards_kl, "its reward includes the KL, so equal scores do not tie")
 
 
 def test_pitfall_19_unscored_rows_and_lone_scored_rows_get_zero(method):
@@ -156,13 +159,12 @@ def test_pitfall_1_splitting_rows_changes_neither_loss_nor_gradient(method):
         np.testing.assert_allclose(gradient, whole["gradient"], rtol=1e-5, atol=1e-8)
 
 
-def test_rows_with_zero_advantage_can_be_skipped(method):
-    if method.active(Term):
-        pytest.skip("exempt: it has a further loss term, so no row is skipped")
+def test_rows_with_zero_advantage_can_be_skipped(method, exempt):
     batch, logps = random_batch(0)
     batch = batch.replace(advantages=np.zeros((4, 4), np.float32))
     loss, gradient, _ = loss_and_gradient(method.objective, batch, logps, batch.valid)
-    assert loss == 0 and not gradient.any()
+    has_term = exempt(method.active(Term), "it has a further loss term, so no row is skipped")
+    assert (loss != 0) == gradient.any() == has_term
 
 
 def test_state_keeps_its_types_so_that_the_next_step_compiles_nothing(method):
