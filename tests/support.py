@@ -90,7 +90,7 @@ def odd_first_token(completion_ids, **_):
 
 
 QUICK = {
-    "model.width": 32,
+    "model": {"width": 32, "dtype": "float32"},
     "data": ROWS,
     "reward": odd_first_token,
     "steps": 3,
