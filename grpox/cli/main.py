@@ -16,6 +16,8 @@ _WITH_SETTINGS = ("train", "check", "eval", "data", "score", "explain")
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status: 2 for a user's mistake."""
+    # Transformers would advise that models are unavailable without PyTorch, which grpox never uses.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         rest, settings = _split_settings(sys.argv[1:] if argv is None else argv)
         args = _parser().parse_args(rest)
