@@ -72,9 +72,8 @@ class Batch:
     @property
     def token_advantages(self) -> Array:
         """[P, G, T] the advantages, repeated over steps if there is one per row."""
-        per_row = self.advantages.ndim == 2
-        advantages = self.advantages[..., None] if per_row else self.advantages
-        return jnp.broadcast_to(advantages, self.tokens.shape)
+        xp: Any = np if isinstance(self.advantages, np.ndarray) else jnp  # Host arrays stay there.
+        return xp.broadcast_to(xp.atleast_3d(self.advantages), self.tokens.shape)
 
     def take(self, groups: Array) -> Self:
         """The groups at these indices, or under this [P] mask. For host code."""

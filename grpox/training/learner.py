@@ -83,7 +83,7 @@ class Learner:
             updates, found = schedule.plan(updates, batch, rng)
             metrics.update(found)
 
-        signal = (np.atleast_3d(batch.advantages) != 0) & batch.loss_mask
+        signal = (batch.token_advantages != 0) & batch.loss_mask
         useful = (batch.loss_mask if self.method.objective.terms else signal).any(-1)
         first, later = (useful & np.any(some, axis=0) for some in (updates[:1], updates[1:]))
         batch = self._annotate(
@@ -138,7 +138,7 @@ class Learner:
             old_logps=batch.old_logps,
             ref_logps=batch.ref_logps,
             sampler_logps=batch.sampler_logps,
-            advantages=np.broadcast_to(np.atleast_3d(batch.advantages), batch.tokens.shape),
+            advantages=batch.token_advantages,
             mask=batch.loss_mask,
         )
         gradient = compiled.zeros_like(mesh, state.params)
