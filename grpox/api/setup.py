@@ -38,6 +38,7 @@ from grpox.training.learner import Learner, TrainState
 
 Split = Callable[[Weights], tuple[Weights, Weights]]  # Into what is trained and what is frozen.
 _PROBED = 20_000  # Rows that are checked against the rewards before a run starts.
+_PROBED_GENERATED = 256  # A generator's first rows stand for the others.
 
 
 class Setup(contextlib.ExitStack):
@@ -232,9 +233,8 @@ class Setup(contextlib.ExitStack):
         )
         drop = self.config.data.faulty == "drop"
         examples = faults.screen(examples, self.enter_context(scorer), self.warn, drop=drop)
-        scorer.probe(
-            examples[:_PROBED] if len(examples) > _PROBED else examples, **self.trial(examples)
-        )
+        most = _PROBED_GENERATED if examples.has_held_out else _PROBED
+        scorer.probe(examples[:most] if len(examples) > most else examples, **self.trial(examples))
         return scorer, examples
 
     def placement(self) -> Placement:

@@ -34,6 +34,7 @@ class Clock:
 
     def __init__(self) -> None:
         self._started, self._compiled = time.perf_counter(), _COMPILING.seconds
+        self._cpu = time.process_time()
         self._phases: dict[str, float] = collections.defaultdict(float)
 
     def seconds(self) -> float:
@@ -49,6 +50,7 @@ class Clock:
         self._phases[f"time/{name}"] += self.seconds() - start
 
     def metrics(self) -> dict[str, float]:
-        """`step_time`, and the seconds of each phase and of compilation."""
-        compiling = _COMPILING.seconds - self._compiled
-        return {"step_time": self.seconds(), **self._phases, "time/compile": compiling}
+        """`step_time`, the seconds of each phase and of compilation, and the step's CPU seconds."""
+        seconds, compiling = self.seconds(), _COMPILING.seconds - self._compiled
+        cpu = (time.process_time() - self._cpu) * seconds / (seconds + compiling)
+        return {"step_time": seconds, **self._phases, "time/compile": compiling, "time/cpu": cpu}

@@ -1,5 +1,6 @@
 """Generated tasks, with graded difficulty and splits that cannot overlap."""
 
+import functools
 import hashlib
 import itertools
 import re
@@ -92,6 +93,7 @@ def _train_row(name: str, task: Task, levels: range, index: int) -> _Row:
     return next(_problems(task, level, "train", f"{name}/train/{index}")), level
 
 
+@functools.lru_cache(maxsize=8)  # A sweep asks for them in every run.
 def _held_out_rows(name: str, task: Task, levels: range, split: str) -> list[_Row]:
     """Distinct prompts, since repeats would make intervals too narrow. Difficulties take turns."""
     seen: set[str] = set()

@@ -1,0 +1,49 @@
+"""Runs the scoreboard on both tasks, or goes on with it.
+
+python experiments/scoreboard/run.py WORKDIR
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import grpox
+from grpox.config.resolve import run_file
+
+SWEEP = Path(__file__).resolve().parents[2] / "configs/sweeps/scoreboard.py"
+TASKS = {"sorting": "exact_match", "padded_sums": "final_answer,kwargs.marker=#"}
+
+
+def advantage_model(spec, folder, verifier):
+    """PPO's arm with a fitted reward. The samples for the fit are outside the token budget."""
+    (start,) = (folder / "warm_starts").glob("[!.]*")
+    file, scorer = folder.with_suffix(".pairs.jsonl"), folder.with_suffix(".scorer")
+    if not file.exists():
+        own = {"split": "train", "limit": 1000, "samples": 4}
+        samples = grpox.evaluate(model=start, data=spec["base"]["data"], eval=own)[1]
+        groups = ({row["correct"]: row for row in samples[i : i + 4]} for i in range(0, 4000, 4))
+        pairs = (
+            {"prompt": g[1]["prompt"], "chosen": g[1]["completion"], "rejected": g[0]["completion"]}
+            for g in groups
+            if len(g) == 2
+        )
+        file.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    fit = {"steps": 200, "batch.prompts": 32, "optimizer.learning_rate": 1e-3}
+    grpox.fit(fit, kind="advantage_model", model=start, data=file, workdir=scorer)
+    rewards = [{"function": str(scorer), "name": "model"}, f"{verifier},role=logged"]
+    arm = {"method": "ppo+advantage_model", "reward": rewards}
+    return arm | {"model": str(start), "warm_start.steps": 0}
+
+
+def train(task, workdir, seeds=None):
+    spec, folder = run_file(f"{SWEEP}:{task}", "get_sweep"), workdir / task
+    spec["base"]["eval.rewards"] = [TASKS[task]]
+    if not folder.exists():
+        grpox.sweep(spec | {"arms": ["grpo"], "seeds": 0}, workdir=folder)
+    spec["arms"]["advantage_model"] = advantage_model(spec, folder, TASKS[task])
+    found = grpox.sweep(spec | ({} if seeds is None else {"seeds": seeds}), workdir=folder, workers=1)
+    print(found.summary())
+
+
+if __name__ == "__main__":
+    train(sys.argv[2], Path(sys.argv[1]).resolve(), int(sys.argv[3]))
