@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 # Resolved on first use, so that `import grpox` loads neither JAX nor Transformers.
 _PUBLIC = {
+    "grpox.analysis.comparison": ("Comparison",),
+    "grpox.analysis.statistics": ("Verdict",),
     "grpox.api.check": ("check",),
     "grpox.api.evaluate": ("evaluate",),
     "grpox.api.export": ("export",),
@@ -18,12 +20,13 @@ _PUBLIC = {
     "grpox.config.resolve": ("new_config",),
     "grpox.core.batch": ("Batch",),
     "grpox.core.errors": ("UserError",),
-    "grpox.core.example": ("Feedback",),
+    "grpox.core.example": ("Example", "Completion", "Feedback"),
     "grpox.core.method": ("Method",),
     "grpox.core.parts": (
         *("Stage", "Need", "Context", "Tokens", "Collector", "Transform", "Schedule"),
         *("Ratio", "Surrogate", "Modifier", "TokenMask", "Term", "Averaging", "Critic"),
     ),
+    "grpox.core.rollouts": ("Rollouts",),
     "grpox.models.flow": ("Flow",),
     "grpox.rewards.spec": ("Reward",),
 }
