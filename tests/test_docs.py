@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import grpox
-from grpox.api.experiment import make_method
+from grpox.api.learning import make_method
 from grpox.cli import main
 from grpox.config import table
 from grpox.config.resolve import resolve

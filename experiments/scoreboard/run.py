@@ -41,7 +41,9 @@ def train(task, workdir, seeds=None):
     if not folder.exists():
         grpox.sweep(spec | {"arms": ["grpo"], "seeds": 0}, workdir=folder)
     spec["arms"]["advantage_model"] = advantage_model(spec, folder, TASKS[task])
-    found = grpox.sweep(spec | ({} if seeds is None else {"seeds": seeds}), workdir=folder, workers=1)
+    found = grpox.sweep(
+        spec | ({} if seeds is None else {"seeds": seeds}), workdir=folder, workers=1
+    )
     print(found.summary())
 
 

@@ -8,12 +8,14 @@ import jax
 import numpy as np
 
 from grpox.analysis.statistics import mean_interval, pass_at_k
+from grpox.core.batch import known_mean
 from grpox.core.clock import Clock
 from grpox.data.domains import domain_of
 from grpox.models.decoder import Weights
 from grpox.policies.interface import Policy
 from grpox.rewards.scorer import trainer_state
-from grpox.rollouts.generate import Generated, Task, describe, known_mean
+from grpox.rollouts.generate import Task
+from grpox.rollouts.records import Generated, describe
 
 _MOST_DOMAINS = 100  # A set with more has no metrics by domain.
 

@@ -13,7 +13,9 @@ from markupsafe import Markup
 from grpox.analysis.calibration import reliability_plots
 from grpox.analysis.figures import Line, line_chart, number, templates
 from grpox.analysis.samples import as_text, by_step, gallery
-from grpox.training.run_folder import RunFolder, redact, replacing
+from grpox.core.files import replacing
+from grpox.core.redaction import redact
+from grpox.training.run_folder import RunFolder
 
 Row = dict[str, Any]
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import grpox
 from grpox.core.errors import UserError, require
-from grpox.training.run_folder import RunFolder, replacing
+from grpox.core.files import local_folder, replacing
+from grpox.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 _RECORD = "sweep.json"
@@ -38,8 +39,7 @@ class SweepFolder:
     """The files of one sweep. Making this object touches nothing on disk."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        require("://" not in os.fspath(path), f"A sweep needs a file system's folder, not {path}.")
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.path = local_folder(path, "A sweep")
 
     def exists(self) -> bool:
         """Whether a sweep is here."""

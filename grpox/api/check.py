@@ -5,6 +5,7 @@ from typing import Any
 from grpox.api import hardware, resume
 from grpox.api.experiment import Experiment
 from grpox.api.plan import Plan
+from grpox.api.record import make_record
 from grpox.api.train import PathLike, prepare, resolve_settings
 from grpox.core.errors import require
 from grpox.rollouts.generate import Task
@@ -35,7 +36,7 @@ def check(
         if folder:
             folder.refuse_other_content()
         if folder and resume.has_progress(folder):
-            resume.refuse_changes(folder, resume.make_record(experiment), experiment.warn)
+            resume.refuse_changes(folder, make_record(experiment), experiment.warn)
         task = experiment.source
         scorer = task.scorer if isinstance(task, Task) else None
         first = [task.prompts.example(i) for i in range(min(len(task.prompts), 10_000))]

@@ -5,7 +5,7 @@ from typing import Any
 
 from grpox.analysis.calibration import evaluate_scorer
 from grpox.api import memory, resume, runtime
-from grpox.api.flows import make_setup
+from grpox.api.flows import FlowSetup
 from grpox.api.models import find_run
 from grpox.api.setup import Setup
 from grpox.config import resolve
@@ -36,7 +36,8 @@ def evaluate(config: Any = None, **settings: Any) -> tuple[dict[str, float], lis
     resolved = resolve.resolve(evaluation_settings(config, settings))
     if holds_scorer(Path(resolved.model.name).expanduser()):
         return _evaluate_scorer(resolved)
-    with make_setup(resolved, Progress().warn) as setup, runtime.explaining_memory():
+    kind = Setup if resolved.model.flow is None else FlowSetup
+    with kind(resolved, Progress().warn) as setup, runtime.explaining_memory():
         tasks = hosts.in_step(lambda: setup.eval_tasks(resolved.data.source))
         require(tasks, "No prompts are given. Add --data with a file, a hub id or a built-in task.")
         policy, weights = load_policy(setup, tasks)

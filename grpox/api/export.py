@@ -13,8 +13,9 @@ from grpox.api.models import find_run, open_model, run_weights
 from grpox.api.train import PathLike
 from grpox.config.schema import ModelConfig
 from grpox.core.errors import require
+from grpox.core.files import writing
 from grpox.models import checkpoint_io, lora, sharding
-from grpox.training.run_folder import RunFolder, writing
+from grpox.training.run_folder import RunFolder
 
 
 def export(

@@ -15,6 +15,7 @@ from grpox.config.schema import FIT, Config, ScorerConfig
 from grpox.core import hosts
 from grpox.core.errors import UserError, require
 from grpox.core.example import Example
+from grpox.core.files import replacing
 from grpox.core.method import Method
 from grpox.data.columns import MISSING, listing, lookup
 from grpox.data.preferences import positive_number
@@ -31,7 +32,7 @@ from grpox.training.learner import TrainState
 from grpox.training.logs import check_wandb
 from grpox.training.loop import Evaluate, Rows
 from grpox.training.progress import Progress
-from grpox.training.run_folder import RunFolder, replacing
+from grpox.training.run_folder import RunFolder
 
 
 def fit(

@@ -158,13 +158,3 @@ class FlowExperiment(FlowSetup, Experiment):
                     f"{method.name} is for language models: its part {part.name} needs "
                     f"{need.value}. Use --method flow_grpo, with any plug-in that does not."
                 )
-
-
-def make_setup(config: Config, warn: Any) -> Setup:
-    """The setup for the config's kind of model."""
-    return (Setup if config.model.flow is None else FlowSetup)(config, warn)
-
-
-def make_experiment(config: Config, warn: Any) -> Experiment:
-    """The experiment for the config's kind of model."""
-    return (Experiment if config.model.flow is None else FlowExperiment)(config, warn)

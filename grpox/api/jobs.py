@@ -15,16 +15,17 @@ import pebble
 from grpox.analysis.sweep_folder import failure_file, last_evaluation, last_step
 from grpox.api import resume, runtime
 from grpox.api.experiment import Experiment
-from grpox.api.flows import make_experiment
+from grpox.api.record import make_record
 from grpox.api.run import run
-from grpox.api.train import resolve_settings
+from grpox.api.train import make_experiment, resolve_settings
 from grpox.config.resolve import Tree
 from grpox.core import spawn
 from grpox.core.errors import require
+from grpox.core.files import replacing, writing
 from grpox.core.user_code import failure_message
 from grpox.training.checkpoints import saved_steps
 from grpox.training.progress import Progress
-from grpox.training.run_folder import RunFolder, replacing, writing
+from grpox.training.run_folder import RunFolder
 
 _SECONDS_TO_SAVE = 120
 
@@ -158,7 +159,7 @@ def _is_finished(experiment: Experiment, folder: RunFolder) -> bool:
         folder.path / "checkpoints"
     ):
         return False
-    record = resume.make_record(experiment)
+    record = make_record(experiment)
     resume.refuse_changes(folder, record, experiment.warn)
     same = record["evaluation_sha256"] == folder.read_record()["evaluation_sha256"]
     return same and bool(last_evaluation(folder) or not experiment.evaluated)

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from grpox.api import hardware, programs
-from grpox.api.experiment import make_method, make_optimizer
+from grpox.api.learning import make_method, make_optimizer
+from grpox.api.model_setup import ModelSetup
 from grpox.api.models import find_run, open_model
-from grpox.api.setup import Setup
 from grpox.config.schema import Config
 from grpox.core.errors import require
 from grpox.models import sharding, tiny
@@ -22,7 +22,7 @@ from grpox.policies.policy import LanguagePolicy
 from grpox.training.learner import Learner
 
 
-class Plan(Setup):
+class Plan(ModelSetup):
     """The learner and its abstract state. No data, reward, tokenizer or weight is read."""
 
     def __init__(self, config: Config, warn: Callable[[str], None], devices: hardware.Hardware):

@@ -7,7 +7,7 @@ from grpox.analysis.arms import find_arms
 from grpox.analysis.comparison import Comparison, write_comparison
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.core.errors import require
-from grpox.training.run_folder import writing
+from grpox.core.files import foreign, local_folder, writing
 
 _MARK = ".grpox-comparison"
 
@@ -25,21 +25,17 @@ def report(
         baseline: the arm that all others are compared with. By default the first, or the one that
             a sweep's arm names.
     """
-    paths = list({os.path.realpath(path): path for path in map(_absolute, folders)}.values())
+    paths = [local_folder(path, "A report") for path in folders]
+    paths = list({os.path.realpath(path): path for path in paths}.values())
     paths = [path for path in paths if not (path / _MARK).exists()]  # As `runs/*` would name one.
     require(paths, "Name the folder of a sweep, or those of the runs to compare.")
     arms = find_arms(paths, baseline)
     home = paths[0] if len(paths) == 1 and SweepFolder(paths[0]).exists() else None
     require(output or home, "Give --output a folder for the comparison of these runs.")
-    folder = _absolute(output or paths[0])
+    folder = local_folder(output or paths[0], "A report")
     if folder != home:
         _claim(folder)
     return write_comparison(arms, folder)
-
-
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    require("://" not in os.fspath(path), f"A report needs a file system's folder, not {path}.")
-    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _claim(folder: Path) -> None:
@@ -48,7 +44,7 @@ def _claim(folder: Path) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         require(
-            (folder / _MARK).exists() or not set(os.listdir(folder)) - {"lost+found", ".DS_Store"},
+            (folder / _MARK).exists() or not foreign(os.listdir(folder)),
             f"{folder} is not empty, and holds no earlier comparison. Give --output a new folder.",
         )
         (folder / _MARK).touch()

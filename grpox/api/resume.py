@@ -1,24 +1,20 @@
-"""A run's record, and what may differ from it when the run is resumed."""
+"""What may differ from a run's record when the run is resumed."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from grpox.api.experiment import Experiment
-from grpox.config.resolve import Tree, as_tree, eval_sets, flatten, merge, read
+from grpox.api.record import OBJECT, storable
+from grpox.config.resolve import Tree, as_tree, flatten, merge, read
 from grpox.config.schema import FIT, INCIDENTAL, TINY, Config
 from grpox.core import hosts
 from grpox.core.errors import require
 from grpox.core.method import Method
+from grpox.core.redaction import REDACTED, redact
 from grpox.rewards.spec import as_reward
-from grpox.rollouts.generate import Task
 from grpox.training.checkpoints import saved_steps
-from grpox.training.run_folder import REDACTED, RunFolder, redact
+from grpox.training.run_folder import RunFolder
 
 _MAY_CHANGE = ("steps", *INCIDENTAL)
-_OBJECT = "<Python object>"
 # Compared by content, so that files can move.
 _BY_HASH = (
     "data.source",
@@ -58,46 +54,14 @@ def stored_settings(record: dict[str, Any], given: Tree, keys: tuple[str, ...] =
     anew = flatten(given)
     every = flatten(record["config"]) | {"prompt.chat_template": record["chat_template"]}
     stored = {k: v for k, v in every.items() if k.startswith(keys) and k not in anew}
-    lost = [key for key, value in stored.items() if _OBJECT in str(value) or REDACTED in str(value)]
+    lost = [key for key, value in stored.items() if OBJECT in str(value) or REDACTED in str(value)]
     require(not lost, f"The run's record does not hold {', '.join(lost)}. Give the same again.")
     return read(stored)
 
 
-def make_record(experiment: Experiment) -> dict[str, Any]:
-    """The contents of the run's config.json."""
-    config, policy, source = experiment.config, experiment.learner.policy, experiment.source
-    model, examples = experiment.model.identity(), experiment.trained.examples
-    fitted, adapter = experiment.demonstrations, config.model.adapter
-    settings = _storable(as_tree(config))
-    return redact({
-        "config": settings,
-        "chosen": {
-            **experiment.chosen(policy),
-            "optimizer.horizon": config.optimizer.horizon or config.steps or None,
-            **({"model.revision": model["revision"]} if experiment.model.is_checkpoint else {}),
-        },
-        "method": {"name": experiment.method.name, "settings": experiment.method.settings()},
-        "rewards": source.scorer.describe() if isinstance(source, Task) else [],
-        "model": model | {"is_checkpoint": experiment.model.is_checkpoint},
-        "adapter_sha256": _adapter_hash(adapter) if adapter else None,
-        "code": _code_hashes(settings),
-        "chat_template": experiment.format.jinja or config.prompt.chat_template,
-        "evaluation_sha256": _evaluation_hash(experiment),
-        "lora_scale": experiment.lora[1],
-        "data": {
-            "name": examples.name,
-            "revision": examples.revision,
-            "sha256": examples.fingerprint,
-            "rows": len(experiment.trained),
-            "has_held_out": examples.has_held_out,
-            "warm_start_sha256": fitted.prompts.examples.fingerprint if fitted else None,
-        },
-    })  # fmt: skip
-
-
 def defining_settings(config: Config, method: Method) -> Tree:
     """The settings that decide what a run learns, flat and without secrets. No file is read."""
-    flat = flatten(_storable(as_tree(config)))
+    flat = flatten(storable(as_tree(config)))
     own = {
         key: value for key, value in flat.items() if not key.startswith((*_MAY_CHANGE, "method."))
     }
@@ -192,58 +156,3 @@ def _later_defaults(now: Tree) -> Tree:
         for key, default in defaults[0].items()
         if key in now
     }
-
-
-def _code_hashes(config: Tree) -> dict[str, str]:
-    """The SHA-256 of each file that a setting names as FILE.py:NAME."""
-    specs = (spec.strip() for text in _texts(config) for spec in (text, *text.split("+")))
-    files = {spec.rpartition(".py:")[0] + ".py" for spec in specs if ".py:" in spec}
-    return {
-        file: hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()
-        for file in sorted(files)
-        if os.path.isfile(os.path.expanduser(file))
-    }
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
-def _adapter_hash(folder: str) -> str:
-    return hashlib.sha256(Path(folder, "adapter_model.safetensors").read_bytes()).hexdigest()
-
-
-def _evaluation_hash(experiment: Experiment) -> str:
-    """Scores can be compared between evaluations with the same hash."""
-    settings = eval_sets(experiment.config.eval)
-    sets: list[Any] = [
-        (
-            (name, task.prompts.examples.fingerprint, len(task.prompts), task.group_size),
-            (task.sampling, settings[name].k, task.scorer.describe()),
-            *([] if task.lessons is None else [task.lessons]),
-        )
-        for name, task in sorted(experiment.evaluated.items())
-    ] or [(name, own.examples.fingerprint, len(own)) for name, own in experiment.held_out.items()]
-    environment = redact(flatten(_storable(vars(experiment.config.environment)), "environment."))
-    if environment["environment.name"] or environment["environment.tools"]:
-        sets += [item for item in environment.items() if not item[0].startswith(INCIDENTAL)]
-    return hashlib.sha256(repr(sets).encode()).hexdigest()
-
-
-def _storable(value: Any, key: str = "") -> Any:
-    if type(value) is dict:
-        return {name: _storable(item, name) for name, item in value.items()}
-    if key in ("data", "source") and not isinstance(value, str | int | None):
-        return _OBJECT  # Rows, which may be many.
-    if key in ("functions", "rewards"):  # As fields, from which `describe` drops credentials.
-        rewards = map(as_reward, value if type(value) in (list, tuple) else [value])
-        return [r.describe() if isinstance(r.function, str) else _OBJECT for r in rewards]
-    if type(value) in (list, tuple):
-        return [_storable(item) for item in value]
-    if isinstance(value, str | int | float | None):
-        return value
-    return f"{_OBJECT} {value.__name__}" if hasattr(value, "__name__") else _OBJECT

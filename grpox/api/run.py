@@ -10,9 +10,11 @@ from typing import Any
 from grpox.analysis.report import write_run_report
 from grpox.api import memory, resume
 from grpox.api.experiment import Experiment
-from grpox.api.setup import Split
+from grpox.api.model_setup import Split
+from grpox.api.record import make_record
 from grpox.core import hosts
 from grpox.core.errors import UserError, require
+from grpox.core.files import writing
 from grpox.core.method import Method
 from grpox.methods.parts import Average, ImportanceRatio
 from grpox.models import tiny
@@ -25,14 +27,14 @@ from grpox.training.logs import Logs, forget_evaluations
 from grpox.training.loop import Loop, Source
 from grpox.training.optimizer import Optimizer, RateSchedule
 from grpox.training.progress import Progress
-from grpox.training.run_folder import RunFolder, writing
+from grpox.training.run_folder import RunFolder
 from grpox.training.saver import Position, Saver
 from grpox.training.supervised import Demonstrations, Likelihood
 
 
 def run(experiment: Experiment, folder: RunFolder, progress: Progress) -> None:
     """Trains to the configured step, from the folder's last checkpoint if it has one."""
-    record = hosts.in_step(lambda: resume.make_record(experiment))
+    record = hosts.in_step(lambda: make_record(experiment))
     hosts.in_step(lambda: resume.refuse_differences(record))
     with contextlib.ExitStack() as stack:
         _claim(experiment, folder, record, stack)

@@ -12,9 +12,9 @@ import jax
 from grpox.analysis.comparison import Comparison
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.api import resume
-from grpox.api.experiment import make_method
 from grpox.api.export import export
 from grpox.api.jobs import Job, Runner, count_workers
+from grpox.api.learning import make_method
 from grpox.api.models import find_run
 from grpox.api.report import report
 from grpox.api.train import PathLike
@@ -23,12 +23,12 @@ from grpox.config.resolve import Tree
 from grpox.config.schema import Config
 from grpox.config.sweep import ArmSpec, SweepSpec, read_sweep
 from grpox.core.errors import UserError, require
+from grpox.core.files import foreign, writing
 from grpox.core.settings import part_of
 from grpox.data.sources import load_examples
 from grpox.models import checkpoint_io, tiny
 from grpox.training.checkpoints import saved_steps
 from grpox.training.progress import Progress
-from grpox.training.run_folder import writing
 
 _LOCK = ".sweep.lock"
 _WARM_START = ("seed", "model", "data", "prompt", "reward", "environment", "warm_start", "mesh")
@@ -109,7 +109,7 @@ class _Plan:
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
         with self.lock():
-            others = set(os.listdir(path)) - {_LOCK, ".sweep.json.tmp", "lost+found"}
+            others = foreign(os.listdir(path), _LOCK, ".sweep.json.tmp")
             require(
                 self.folder.exists() or not others,
                 f"{path} is not a sweep's folder, and is not empty. Give --workdir a new one.",

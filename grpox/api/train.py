@@ -3,12 +3,13 @@
 import dataclasses
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from grpox.api import resume, runtime
 from grpox.api.experiment import Experiment
-from grpox.api.flows import make_experiment
+from grpox.api.flows import FlowExperiment
 from grpox.api.run import run
 from grpox.config import resolve
 from grpox.config.schema import Config
@@ -79,6 +80,11 @@ def prepare(
         return make_experiment(resolved, progress.warn), progress
 
     return hosts.in_step(start)
+
+
+def make_experiment(config: Config, warn: Callable[[str], None]) -> Experiment:
+    """The experiment for the config's kind of model."""
+    return (Experiment if config.model.flow is None else FlowExperiment)(config, warn)
 
 
 def resolve_settings(config: Any, settings: dict[str, Any], folder: RunFolder | None) -> Config:

@@ -11,9 +11,10 @@ from grpox.config import resolve
 from grpox.config.resolve import Tree
 from grpox.core.errors import require
 from grpox.core.example import Completion
+from grpox.core.files import replacing
 from grpox.training.logs import json_line
 from grpox.training.progress import printable
-from grpox.training.run_folder import RunFolder, replacing
+from grpox.training.run_folder import RunFolder
 
 _SCORED_AT_ONCE = 1024
 _PRINTED = (
@@ -153,9 +154,9 @@ def run_score(args: Namespace, settings: Tree) -> None:
     examples = with_images(examples, data.images)
 
     def placement() -> Any:
-        from grpox.api.setup import Setup
+        from grpox.api.model_setup import ModelSetup
 
-        return Setup(config, print).placement()
+        return ModelSetup(config, print).placement()
 
     with Scorer(
         reward.functions,

@@ -180,3 +180,9 @@ class Batch:
             pass_rate=np.float32(known.mean() if known.size else np.nan),
             readable=np.full(rewards.shape, np.nan, np.float32),
         )
+
+
+def known_mean(values: np.ndarray) -> float:
+    """The mean of what is not NaN, or NaN."""
+    known = values[~np.isnan(values)]
+    return float(known.mean(dtype=np.float64)) if known.size else np.nan

@@ -8,7 +8,8 @@ from grpox.core.batch import DIMENSIONS, Array, Batch
 from grpox.core.parts import Averaging, Context, Metrics, Need, Ratio, Term, Tokens
 from grpox.kernels import averaging
 from grpox.methods.checks import check_setting
-from grpox.methods.parts import Advantage, Clip, KlPenalty, Updates
+from grpox.methods.kl import KlPenalty
+from grpox.methods.parts import Advantage, Clip, Updates
 from grpox.methods.recipe import Recipe
 from grpox.methods.record import Failure, Finding, Published
 

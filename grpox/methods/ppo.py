@@ -12,7 +12,8 @@ from grpox.core.parts import Context, Critic, Metrics, Need, Part, Stage, Term, 
 from grpox.kernels.advantages import advantages
 from grpox.kernels.statistics import divide, std
 from grpox.methods.checks import check_not_negative, check_setting, prunes
-from grpox.methods.parts import TOKEN_REWARDS, Average, KlReward
+from grpox.methods.kl import KlReward
+from grpox.methods.parts import TOKEN_REWARDS, Average
 from grpox.methods.recipe import Recipe
 from grpox.methods.record import Failure, Finding, Published
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 
 from grpox.core.parts import Collector, Part, Stage
-from grpox.methods.parts import Advantage, Average, Clip, ImportanceRatio, KlLoss, Updates
+from grpox.methods.kl import KlLoss
+from grpox.methods.parts import Advantage, Average, Clip, ImportanceRatio, Updates
 from grpox.methods.record import Dimension, Failure, Finding, Published, Technique
 
 DEFAULT_PARTS = (Advantage(), Updates(), ImportanceRatio(), Clip(), KlLoss(), Average())

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from grpox.core.parts import Stage
-from grpox.methods.parts import Advantage, Average, KlLoss, KlReward
+from grpox.methods.kl import KlLoss, KlReward
+from grpox.methods.parts import Advantage, Average
 from grpox.methods.recipe import Recipe
 from grpox.methods.record import LEARNS, Failure, Published
 

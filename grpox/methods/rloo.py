@@ -1,7 +1,8 @@
 """RLOO: REINFORCE on whole completions, with the mean of the others as baseline."""
 
 from grpox.core.parts import Stage
-from grpox.methods.parts import Advantage, Average, ImportanceRatio, KlReward
+from grpox.methods.kl import KlReward
+from grpox.methods.parts import Advantage, Average, ImportanceRatio
 from grpox.methods.recipe import Recipe
 from grpox.methods.record import Failure, Finding, Published
 

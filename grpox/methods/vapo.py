@@ -6,7 +6,8 @@ from grpox.core.batch import Array, Batch
 from grpox.core.parts import Context, Metrics, Need, Part, Stage, Term, Tokens
 from grpox.kernels.averaging import token_mean
 from grpox.methods.checks import check_not_negative, check_setting
-from grpox.methods.parts import Average, Clip, KlReward
+from grpox.methods.kl import KlReward
+from grpox.methods.parts import Average, Clip
 from grpox.methods.ppo import Gae, ValueModel
 from grpox.methods.recipe import Recipe
 from grpox.methods.record import Failure, Finding, Published

@@ -6,7 +6,7 @@ Its rewards are in `grpox/rewards/spatial.py`.
 from typing import Any
 
 from grpox.core.errors import unknown
-from grpox.methods.parts import KlLoss
+from grpox.methods.kl import KlLoss
 from grpox.methods.recipe import Recipe
 from grpox.methods.record import Failure, Finding, Published
 

@@ -20,7 +20,8 @@ from grpox.policies.continuing import Continuer
 from grpox.policies.interface import Samples
 from grpox.rewards.conventions import TrainerState
 from grpox.rollouts.dialogue import Dialogue
-from grpox.rollouts.generate import Cell, Generated, Task
+from grpox.rollouts.generate import Cell, Task
+from grpox.rollouts.records import Generated
 from grpox.rollouts.replies import Continue, Demonstrator, Replies, runs
 from grpox.rollouts.turns import Play, Turns
 

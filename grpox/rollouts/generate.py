@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from grpox.core import hosts
-from grpox.core.batch import EXPECTED_REWARDS, Array, Batch
+from grpox.core.batch import EXPECTED_REWARDS, Array, Batch, known_mean
 from grpox.core.clock import Clock
 from grpox.core.example import Completion, Example
 from grpox.core.rollouts import LESSONS, with_lessons
@@ -17,9 +17,9 @@ from grpox.data.prompts import PromptSet
 from grpox.policies.continuing import Stem
 from grpox.policies.interface import Policy, Sampler, Samples, Sampling
 from grpox.rewards.conventions import TrainerState
-from grpox.rewards.scorer import Scorer, Scores, summarize
+from grpox.rewards.scorer import Scorer, Scores
 from grpox.rollouts import extension, wording
-from grpox.rollouts.pictures import thumbnail
+from grpox.rollouts.records import Generated
 
 Cell = tuple[int, int]  # A group, and a row within it.
 
@@ -46,7 +46,7 @@ class Task:
         wave_prompts: int,
         state: TrainerState,
         clock: Clock,
-    ) -> "Generated":
+    ) -> Generated:
         """A scored group of completions for each of these prompts.
 
         Each process reads and scores its own share of the groups, and then has the whole batch.
@@ -95,7 +95,7 @@ class Task:
         rows: np.ndarray,
         state: TrainerState,
         ready: dict[Cell, Completion] | None = None,
-    ) -> "Generated":
+    ) -> Generated:
         """The batch with the rows under a [P, G] mask scored, each group by one process."""
         example, chosen = functools.cache(self.prompts.example), np.flatnonzero(rows)
         known, size = ready or {}, rows.shape[1]
@@ -200,43 +200,6 @@ class Task:
         return Completion(example, text, ids.tolist(), finished, self.sampling.max_new_tokens)
 
 
-@dataclasses.dataclass(frozen=True)
-class Generated:
-    """A scored batch, its prompts' ids by index, and the text and scores of its P * G rows."""
-
-    batch: Batch
-    prompts: dict[int, np.ndarray]
-    completion: Callable[[int], Completion]
-    scores: Scores
-    reward_names: tuple[str, ...]
-
-    def record(self, row: int) -> dict[str, Any]:
-        """One of the P * G rows, for a log."""
-        completion, scores = self.completion(row), self.scores
-        level = completion.example.columns.get("difficulty")
-        return {
-            **({} if level is None else {"difficulty": level}),
-            **{name: values[row] for name, values in scores.columns.items()},
-            **shown(completion),
-            **({} if self.batch.valid.flat[row] else {"crashed": True}),
-            "reward": float(scores.total[row]),
-            "correct": float(scores.correct[row]),
-            "scores": dict(zip(self.reward_names, scores.values[row].tolist(), strict=True)),
-        }
-
-
-def shown(completion: Completion) -> dict[str, Any]:
-    """What a log holds of a completion: its text, an episode's messages, or a picture."""
-    example, episode = completion.example, completion.episode
-    found = {"prompt": example.prompt, "completion": completion.text, "answer": example.answer}
-    if episode:
-        opening = [{"role": "user", "content": episode.opening}] if episode.opening else []
-        found["completion"] = opening + episode.messages
-    if completion.sample is not None and (picture := thumbnail(completion.sample)):
-        found["picture"] = picture
-    return found | {"finished": completion.finished}
-
-
 def _spaced(scores: Scores, source: np.ndarray) -> Scores:
     """The scores at these indices, and none where an index is -1."""
     arrays: dict[str, Any] = {
@@ -246,43 +209,3 @@ def _spaced(scores: Scores, source: np.ndarray) -> Scores:
     }
     columns = {k: [v[i] if i >= 0 else None for i in source] for k, v in scores.columns.items()}
     return dataclasses.replace(scores, **arrays, columns=columns)
-
-
-def known_mean(values: np.ndarray) -> float:
-    """The mean of what is not NaN, or NaN."""
-    known = values[~np.isnan(values)]
-    return float(known.mean(dtype=np.float64)) if known.size else np.nan
-
-
-def describe(rounds: Sequence[Generated]) -> dict[str, float]:
-    """Metrics of the valid rows' rewards and lengths, under TRL's names."""
-    batches, scores = [r.batch for r in rounds], [r.scores for r in rounds]
-    values, rewards, correct, readable, lengths, finished = (
-        np.concatenate([getattr(batch, name)[batch.valid] for batch in batches])
-        for name in ("scores", "rewards", "correct", "readable", "lengths", "finished")
-    )
-    rewards, by_group = (
-        rewards[~np.isnan(rewards)],
-        [np.where(b.valid, b.rewards, np.nan) for b in batches],
-    )
-    spread = np.concatenate(
-        [np.fmax.reduce(x, axis=1) - np.fmin.reduce(x, axis=1) for x in by_group]
-    )
-    several = np.concatenate([batch.valid.sum(1) > 1 for batch in batches])
-    entropies = np.concatenate([b.entropies[b.loss_mask & b.valid[..., None]] for b in batches])
-    own = {key for s in scores for key in s.metrics}
-    return {
-        **{
-            k: float(np.mean([s.metrics[k] for s in scores if k in s.metrics])) for k in sorted(own)
-        },
-        "reward": known_mean(rewards),
-        "reward_std": float(rewards.std(ddof=1)) if rewards.size > 1 else 0.0,
-        "frac_reward_zero_std": known_mean(np.where(several, ~(spread > 0), np.nan)),
-        **summarize(rounds[0].reward_names, values, correct, readable),
-        "completions/mean_length": known_mean(lengths),
-        "completions/min_length": min(lengths.tolist(), default=0),
-        "completions/max_length": max(lengths.tolist(), default=0),
-        "completions/mean_terminated_length": known_mean(np.where(finished, lengths, np.nan)),
-        "completions/clipped_ratio": 1 - known_mean(finished),
-        "entropy": known_mean(entropies),
-    }

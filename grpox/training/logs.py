@@ -15,7 +15,9 @@ from typing import Any, BinaryIO, Self
 
 from grpox.core import hosts
 from grpox.core.errors import UserError
-from grpox.training.run_folder import LOGS, RunFolder, parse_row, plain, redact, replacing, writing
+from grpox.core.files import replacing, writing
+from grpox.core.redaction import plain, redact
+from grpox.training.run_folder import LOGS, RunFolder, parse_row
 
 Row = Mapping[str, Any]
 

@@ -1,7 +1,6 @@
 """A run's folder: its record, its lock, and reading what the run has logged."""
 
 import contextlib
-import errno
 import functools
 import json
 import os
@@ -9,35 +8,23 @@ import platform
 import re
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import grpox
 from grpox.core.errors import UserError, require, unknown
+from grpox.core.files import foreign, replacing, writing
+from grpox.core.redaction import redact
 from grpox.training.bucket import Mirror
 
 FORMAT_VERSION = 1
 LOGS = ("metrics", "eval_metrics", "completions", "evaluations")
-REDACTED = "<redacted>"
 
 _RECORD = "config.json"
 _LOCK = ".grpox.lock"
-_NOT_CONTENT = {_LOCK, f".{_RECORD}.tmp", "lost+found", ".DS_Store"}
 _LIBRARIES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "chex", "ml-collections", "numpy"),
     *("transformers", "tokenizers", "safetensors", "math-verify", "libtpu"),
 )
-_SECRET_KEY = re.compile(
-    r"(^|_)(secrets?|password|passwd|credentials?|authorization|cookie"
-    r"|(api|access|secret|private|auth|license|wandb|openai)_?keys?)$"
-)
-_TOKEN_KEY = re.compile(r"(^|_)token$")
-_VOCABULARY_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|per)_token$")
-_SECRET_TEXT = re.compile(
-    r"(?<=://)[^/@\s]+(?=@)"  # A login in a URL.
-    r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})"  # A key of the hub, or of a model's API.
-    r"|(?<=Bearer )[\w.~+/-]{20,}=*"
-)
-_QUERY_FIELD = re.compile(r"(?<=[?&])([\w-]+)=([^&#\s]+)")
 _LEADING_STEP = re.compile(rb'\{"step": (\d+)[,}]')
 
 
@@ -193,9 +180,8 @@ class RunFolder:
         if not self.path.exists() or self.exists():
             return
         require(self.path.is_dir(), f"{self.path} is a file. Give --workdir a folder.")
-        others = sorted(
-            set(self._mirror.listing if self._remote else os.listdir(self.path)) - _NOT_CONTENT
-        )
+        names = self._mirror.listing if self._remote else os.listdir(self.path)
+        others = foreign(names, _LOCK, f".{_RECORD}.tmp")
         require(
             not others,
             f"{self.location} is not a run folder, and is not empty (it holds "
@@ -219,53 +205,6 @@ def _step_of(line: bytes) -> int | None:
     return (parse_row(line) or {}).get("step")
 
 
-def plain(value: Any) -> Any:
-    """The value in JSON's types: arrays become lists, functions names, other objects text."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(plain, value), key=str)
-    if hasattr(value, "__qualname__"):
-        return value.__qualname__
-    if callable(value):  # Its text would hold an address, and perhaps a key that is bound to it.
-        return plain(value.func if isinstance(value, functools.partial) else type(value))
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
-    return str(value)
-
-
-def redact(tree: Any) -> Any:
-    """`plain(tree)` without the values of secret-looking keys, and without secrets inside text."""
-    tree = plain(tree)
-    if isinstance(tree, dict):
-        return {k: REDACTED if _is_secret(k, v) else redact(v) for k, v in tree.items()}
-    if isinstance(tree, list):
-        return [redact(item) for item in tree]
-    if not isinstance(tree, str):
-        return tree
-    text = _SECRET_TEXT.sub(REDACTED, tree)
-    return _QUERY_FIELD.sub(_without_secret, text) if "://" in text else text
-
-
-def _without_secret(field: re.Match[str]) -> str:
-    name, value = field.groups()
-    is_secret = _is_secret(name, value) or name.lower().endswith(("key", "sig", "signature"))
-    return f"{name}={REDACTED}" if is_secret else field[0]
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    if value is None or value == "" or isinstance(value, bool):
-        return False
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower()
-    if _TOKEN_KEY.search(words):
-        return isinstance(value, str) and not _VOCABULARY_KEY.search(words)
-    return bool(_SECRET_KEY.search(words))
-
-
 def _versions() -> dict[str, str]:
     from importlib import metadata
 
@@ -274,36 +213,3 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write at `path` into a `UserError`."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise UserError(
-                f"The disk is full: cannot write to {path}. Free some space and run the same "
-                "command again; a run resumes from its last checkpoint."
-            ) from error
-        raise UserError(
-            f"Cannot write to {path}: {error.strerror or error}. "
-            "Check the path and its permissions, or choose another --workdir."
-        ) from error
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk."""
-    draft = path.with_name(f".{path.name}.tmp")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -11,11 +11,11 @@ import jax
 
 from grpox.core import hosts
 from grpox.core.errors import UserError, require
+from grpox.core.files import writing
 from grpox.core.rollouts import LESSONS
 from grpox.models import sharding
 from grpox.training.checkpoints import Checkpoints, Damaged
 from grpox.training.learner import TrainState
-from grpox.training.run_folder import writing
 
 
 @dataclasses.dataclass(frozen=True)

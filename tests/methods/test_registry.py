@@ -9,7 +9,8 @@ from grpox.core.batch import Batch
 from grpox.core.errors import UserError
 from grpox.core.method import Method
 from grpox.core.parts import Need, Stage, Transform
-from grpox.methods.parts import Clip, KlLoss
+from grpox.methods.kl import KlLoss
+from grpox.methods.parts import Clip
 from grpox.methods.registry import RECIPES, differences, resolve
 from tests.methods.support import close, context, loss_and_gradient, random_batch
 from tests.requirements import ROOT

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from grpox.core.errors import UserError
-from grpox.training.run_folder import RunFolder, redact
+from grpox.core.redaction import redact
+from grpox.training.run_folder import RunFolder
 from tests.requirements import ROOT
 
 

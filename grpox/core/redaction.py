@@ -1,0 +1,68 @@
+"""Settings as JSON values, without their secrets."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+REDACTED = "<redacted>"
+
+_SECRET_KEY = re.compile(
+    r"(^|_)(secrets?|password|passwd|credentials?|authorization|cookie"
+    r"|(api|access|secret|private|auth|license|wandb|openai)_?keys?)$"
+)
+_TOKEN_KEY = re.compile(r"(^|_)token$")
+_VOCABULARY_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|per)_token$")
+_SECRET_TEXT = re.compile(
+    r"(?<=://)[^/@\s]+(?=@)"  # A login in a URL.
+    r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,})"  # A key of the hub, or of a model's API.
+    r"|(?<=Bearer )[\w.~+/-]{20,}=*"
+)
+_QUERY_FIELD = re.compile(r"(?<=[?&])([\w-]+)=([^&#\s]+)")
+
+
+def plain(value: Any) -> Any:
+    """The value in JSON's types: arrays become lists, functions names, other objects text."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=str)
+    if hasattr(value, "__qualname__"):
+        return value.__qualname__
+    if callable(value):  # Its text would hold an address, and perhaps a key that is bound to it.
+        return plain(value.func if isinstance(value, functools.partial) else type(value))
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return str(value)
+
+
+def redact(tree: Any) -> Any:
+    """`plain(tree)` without the values of secret-looking keys, and without secrets inside text."""
+    tree = plain(tree)
+    if isinstance(tree, dict):
+        return {k: REDACTED if _is_secret(k, v) else redact(v) for k, v in tree.items()}
+    if isinstance(tree, list):
+        return [redact(item) for item in tree]
+    if not isinstance(tree, str):
+        return tree
+    text = _SECRET_TEXT.sub(REDACTED, tree)
+    return _QUERY_FIELD.sub(_without_secret, text) if "://" in text else text
+
+
+def _without_secret(field: re.Match[str]) -> str:
+    name, value = field.groups()
+    is_secret = _is_secret(name, value) or name.lower().endswith(("key", "sig", "signature"))
+    return f"{name}={REDACTED}" if is_secret else field[0]
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    if value is None or value == "" or isinstance(value, bool):
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower()
+    if _TOKEN_KEY.search(words):
+        return isinstance(value, str) and not _VOCABULARY_KEY.search(words)
+    return bool(_SECRET_KEY.search(words))
