@@ -1,4 +1,8 @@
-"""Group-relative reinforcement learning for language models, in JAX."""
+"""Group-relative reinforcement learning for language models, in JAX.
+
+The names in `__all__` and the functions of `grpox.kernels` are public; docs/api.md lists them.
+Every other module is private, and may change in any release.
+"""
 
 import importlib
 from typing import Any

@@ -1,5 +1,6 @@
-"""Settings for every test: four CPU devices, and no writing to the user's own caches."""
+"""Settings for every test: four CPU devices, quick compiling, and caches of their own."""
 
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,13 @@ os.environ.setdefault(
 )
 os.environ.setdefault("WANDB_MODE", "offline")
 
+# Tests compile many programs and run each briefly, so on a CPU they take XLA's quickest path.
+# .ci/wheel trains on the default one.
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+gc.set_threshold(50_000, 20, 100)
+
 
 @pytest.fixture
 def exempt(record_property):
@@ -23,18 +31,6 @@ def exempt(record_property):
         return bool(condition)
 
     return note
-
-
-@pytest.fixture(scope="module")
-def quick_compiles():
-    """Skips LLVM's optimisations, for modules that compile many programs and run each briefly."""
-    import jax
-
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-    jax.clear_caches()  # Other tests compare their bits with those of another process.
 
 
 def pytest_terminal_summary(terminalreporter):

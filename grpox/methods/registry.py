@@ -106,7 +106,7 @@ def _as_part(spec: Any) -> Part:
     require(
         isinstance(spec, Part) and hasattr(spec, "stage"),
         f"{spec!r} is not a method. Give a name from `grpox methods`, a Method, or a subclass of "
-        "one of the kinds in grpox.core.parts, such as Transform.",
+        "a kind of part, such as grpox.Transform.",
     )
     return spec
 

@@ -17,7 +17,6 @@ from grpox.training.optimizer import Optimizer
 from grpox.training.run_folder import RunFolder
 from tests import support
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 METHODS = [name for name in RECIPES if not name.startswith("flow_")]  # Those are in tests/flows.
 METHODS += ["dapo+ha_dw", "dapo+rlrr", "dapo+f_grpo", "dapo+nthr", "dr_grpo+seed_grpo"]
 METHODS += ["ppo+advantage_model+selective_rehearsal"]

@@ -18,7 +18,6 @@ from grpox.training.run_folder import RunFolder
 from tests.requirements import ROOT
 
 ARCHIVES = sorted(ROOT.glob("tests/fixtures/format_*.tar.gz"))
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda path: path.name)

@@ -25,7 +25,6 @@ from tests.episodes import games
 from tests.requirements import ROOT
 from tests.test_docs import blocks
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SEEN, COUNT = [], itertools.count()
 
 

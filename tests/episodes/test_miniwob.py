@@ -20,7 +20,6 @@ from grpox.training.run_folder import RunFolder
 from tests import requirements, support
 from tests.requirements import ROOT
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 TINY = {
     "data": "miniwob:click-button-sequence",
     "environment": {"name": "miniwob", "turn_tokens": 4},
@@ -180,7 +179,6 @@ def test_ctrl_c_finishes_the_step_saves_and_leaves_no_process(installed, tmp_pat
     with subprocess.Popen(
         command,
         cwd=ROOT,
-        env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,

@@ -29,7 +29,6 @@ from tests.methods.support import close, context, from_log_ratios, loss_and_grad
 from tests.requirements import ROOT
 from tests.test_docs import blocks
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SPREADS = 0.4795, 0.4974, 0.5009, 0.4308, 0.4818, 0.4993
 KEY = jax.random.key(0)
 METHODS = ["flow_grpo", "flow_grpo_code"]

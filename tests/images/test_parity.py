@@ -15,7 +15,6 @@ from tests.images.support import image, prompts, train, user
 torch = requirements.module("torch")
 transformers = requirements.module("transformers")
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
     "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %};{% endfor %}"

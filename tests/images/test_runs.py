@@ -11,8 +11,6 @@ from grpox.training.run_folder import RunFolder
 from tests import support
 from tests.images.support import ROWS, SEEING, image, prompts, train
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def packed(seeds, changes=None):
     setup, found = prompts([{"question": "qq", "image": image(s)} for s in seeds], changes)

@@ -14,8 +14,6 @@ from grpox.methods.registry import resolve
 from tests.episodes import games
 from tests.methods.support import NAN, Script, close, collect, transformed, with_scores
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 class OneTask(Script):
     """Every group is of task 0. A row's tokens are 10 * its group's number + its place."""

@@ -20,7 +20,6 @@ from tests import support
 from tests.analysis.support import MARKUP, visible_text
 from tests.methods.support import NAN, Script, close, collect, context, transformed
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 EASY, HARD = [1, 1, 1, 0], [1, 0, 0, 0]
 
 

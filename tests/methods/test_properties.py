@@ -26,7 +26,6 @@ from tests.methods.support import (
     tokens_of,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 SEEDS = range(5)
 METHODS = {name: resolve(name) for name in RECIPES}
 METHODS |= {  # Each way of applying a KL penalty.

@@ -75,7 +75,7 @@ def launch(config, workdir, fault="", own=((), ()), program=support.command):
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     env = {key: value for key, value in os.environ.items() if "_proxy" not in key.lower()}
-    env |= {"JAX_NUM_CPU_DEVICES": "2", "FAULT": fault, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    env |= {"JAX_NUM_CPU_DEVICES": "2", "FAULT": fault}
     shared = "train", "--config", config, "--workdir", workdir, "--distributed", address
     logs = [config.with_name(f"stderr{index}") for index in range(2)]
     processes = []
