@@ -1,16 +1,18 @@
-"""Runs the scoreboard on both tasks, or goes on with it.
+"""Runs the scoreboard or goes on with it, and rewrites results.json and docs/scoreboard.md.
 
-python experiments/scoreboard/run.py WORKDIR
+python experiments/scoreboard/run.py WORKDIR [sorting] [padded_sums] [smollm2]
 """
 
 import json
 import sys
 from pathlib import Path
 
+import board
+
 import grpox
 from grpox.config.resolve import run_file
 
-SWEEP = Path(__file__).resolve().parents[2] / "configs/sweeps/scoreboard.py"
+SWEEPS = Path(__file__).resolve().parents[2] / "configs/sweeps"
 TASKS = {"sorting": "exact_match", "padded_sums": "final_answer,kwargs.marker=#"}
 
 
@@ -35,17 +37,22 @@ def advantage_model(spec, folder, verifier):
     return arm | {"model": str(start), "warm_start.steps": 0}
 
 
-def train(task, workdir, seeds=None):
-    spec, folder = run_file(f"{SWEEP}:{task}", "get_sweep"), workdir / task
-    spec["base"]["eval.rewards"] = [TASKS[task]]
-    if not folder.exists():
+def sweep_of(part, folder):
+    if part == "smollm2":
+        return SWEEPS / "smollm2.py"
+    spec = run_file(f"{SWEEPS}/scoreboard.py:{part}", "get_sweep")
+    spec["base"]["eval.rewards"] = [TASKS[part]]
+    if not (folder / "runs").exists():
         grpox.sweep(spec | {"arms": ["grpo"], "seeds": 0}, workdir=folder)
-    spec["arms"]["advantage_model"] = advantage_model(spec, folder, TASKS[task])
-    found = grpox.sweep(
-        spec | ({} if seeds is None else {"seeds": seeds}), workdir=folder, workers=1
-    )
-    print(found.summary())
+    spec["arms"]["advantage_model"] = advantage_model(spec, folder, TASKS[part])
+    return spec
 
 
 if __name__ == "__main__":
-    train(sys.argv[2], Path(sys.argv[1]).resolve(), int(sys.argv[3]))
+    for part in sys.argv[2:] or (*TASKS, "smollm2"):
+        folder = Path(sys.argv[1], part).resolve()
+        found = grpox.sweep(sweep_of(part, folder), workdir=folder)
+        if found.failures:
+            sys.exit(found.summary())
+        board.record(part, folder)
+    board.publish()
