@@ -73,13 +73,6 @@ def think_format(completion: Completion) -> Verdict:
     return Verdict(float(once and text.startswith("<think>")))
 
 
-def number_format(completion: Completion, *, max_words: int = 4) -> Verdict:
-    """The completion is finished and holds one number, with only a few words beside it."""
-    rest, count = answers.NUMBER.subn(" ", completion.text.strip())
-    brief = len(re.findall(r"\w+", rest)) <= max_words and len(rest) <= 12 * (max_words + 1)
-    return Verdict(float(completion.finished and count == 1 and brief))
-
-
 def repetition(completion: Completion, *, ngram: int = 5) -> Verdict:
     """2 * distinct n-grams / all n-grams - 1, over token ids; 1 if there is no n-gram.
 
@@ -178,7 +171,6 @@ BUILTINS = {
     "action_format": Builtin(action_format),
     "think_format": Builtin(think_format),
     "tag_format": Builtin(spatial.tag_format),
-    "number_format": Builtin(number_format),
     "repetition": Builtin(repetition),
     "cosine_length": Builtin(cosine_length),
 }

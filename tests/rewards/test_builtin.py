@@ -156,10 +156,6 @@ def test_math_tells_unreadable_from_wrong_and_abstains_on_a_broken_reference(mat
         ("think_format", "<think>\na\n</think>b", {}, 1),
         ("think_format", "<think>a<think></think>", {}, 0),
         ("think_format", "b<think>a</think>", {}, 0),
-        ("number_format", "The answer is 1,200.", {}, 1),
-        ("number_format", "12", {"finished": False}, 0),
-        ("number_format", "5 + 7 = 12", {}, 0),
-        ("number_format", "I would say that it is 12", {}, 0),
         ("repetition", "x", {"ids": [1] * 8}, -0.5),  # One distinct 5-gram of four.
         ("repetition", "x", {"ids": [1] * 4}, 1),
         ("cosine_length", "x", {"ids": [1] * 4, "max_tokens": 12}, 0.5),
