@@ -26,6 +26,7 @@ from grpox.policies.sampler import (
     stop_length,
     with_room,
 )
+from grpox.policies.shapes import power_of_two
 
 _FEWEST_ROWS, _MANY_ROWS = 8, 512  # Per shard, in a wave.
 
@@ -111,7 +112,7 @@ class Continuer:
         """The policy with buckets for these stems as prompts, and the budget that is left."""
         policy = with_room(self._sampler.policy, max(len(stem.prompt) for stem in stems), cap)
         longest, prefix = policy.buckets.longest_prompt, max(len(stem.prefix) for stem in stems)
-        longest += prefix and max(32, 1 << (prefix - 1).bit_length())
+        longest += prefix and power_of_two(prefix, 32)
         budget = policy.cache_bytes * 2 // 3 if holding else policy.cache_bytes
         buckets = Buckets(longest, policy.buckets.grain)
         return dataclasses.replace(policy, buckets=buckets, cache_bytes=budget)
@@ -166,7 +167,7 @@ def _deal(
     for order, number in enumerate(rest):  # Neighbours stay together: they begin alike.
         sources[-1][order * shards // len(rest)].append(number)
     most = max(-(-_FEWEST_ROWS // count), *(len(own) for s in sources.values() for own in s))
-    whole = size = 1 << (most - 1).bit_length()
+    whole = size = power_of_two(most)
     while size > 1 and (
         prompts_per_wave(policy, size, count, cap) < size
         or (size * count > _MANY_ROWS and 4 * size > whole)  # Less padding, and still large.

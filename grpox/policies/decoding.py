@@ -15,6 +15,7 @@ from grpox.models.layers import contract, contract_swapped, rotation
 from grpox.policies.draw import draw
 from grpox.policies.packing import Pack
 from grpox.policies.scoring import hidden_states
+from grpox.policies.shapes import flat, take_by_shard
 
 # Keys and values by layer, [D * rows, heads, steps, dim]; a prompt's keys are transposed. With
 # shards as an axis of their own, XLA's CPU back end would copy the cache at every step.
@@ -99,10 +100,10 @@ def resize(mesh: sharding.AnyMesh, state: State, keep: jax.Array, steps: int) ->
     """The state of the [D, N'] rows in `keep`, with room for `steps`."""
 
     def change(x: jax.Array) -> jax.Array:
-        by_shard = x.reshape(len(keep), -1, *x.shape[1:]) if x.ndim == 4 else x
-        kept = jax.vmap(lambda shard, rows: shard[rows])(by_shard, keep)
+        by_shard = _by_shard(x, len(keep)) if x.ndim == 4 else x
+        kept = take_by_shard(by_shard, keep)
         room = [(0, steps - n if axis == 2 else 0) for axis, n in enumerate(x.shape)]
-        return jnp.pad(_flat(kept) if x.ndim == 4 else kept, room)
+        return jnp.pad(flat(kept) if x.ndim == 4 else kept, room)
 
     return _constrain(mesh, jax.tree.map(change, state))
 
@@ -115,9 +116,7 @@ def stash(mesh: sharding.AnyMesh, store: Layer, own: Layer, cells: jax.Array) ->
         return whole.at[at, :, : some.shape[2]].set(some)
 
     store, own = _by_shard((store, own), len(cells))
-    return _constrain(
-        mesh, jax.tree.map(lambda a, b: _flat(jax.vmap(write)(a, b, cells)), store, own)
-    )
+    return _constrain(mesh, jax.tree.map(lambda *x: flat(jax.vmap(write)(*x, cells)), store, own))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -135,7 +134,7 @@ def recall(mesh: sharding.AnyMesh, size: int, shared: Layer, own: Layer, places:
 
     shared, own = _by_shard(((shared[0].mT, shared[1]), own), len(places[0]))
     joined = jax.vmap(jax.vmap(join, (None, None, 0, 0, 0)))
-    keys, values = (_flat(joined(*pair, *places)) for pair in zip(shared, own, strict=True))
+    keys, values = (flat(joined(*pair, *places)) for pair in zip(shared, own, strict=True))
     return _constrain(mesh, (keys.mT, values))
 
 
@@ -177,9 +176,9 @@ def decode(
         uniform = jax.vmap(
             jax.vmap(lambda k: jax.random.uniform(jax.random.fold_in(k, step), (2,)))
         )
-        forced = None if rows.forced is None else _flat(rows.forced[..., step])
-        flat = draw(_flat(logits), _flat(uniform(keys)), temperature, top_k, top_p, forced)
-        new = tuple(x.reshape(last.shape) for x in flat)
+        forced = None if rows.forced is None else flat(rows.forced[..., step])
+        chosen = draw(flat(logits), flat(uniform(keys)), temperature, top_k, top_p, forced)
+        new = tuple(x.reshape(last.shape) for x in chosen)
         drawn = jax.tree.map(lambda old, x: _write(old, x, step), state.drawn, new)
         stopped = (new[0][..., None] == stop_ids).any(-1)
         if forced is not None:
@@ -205,7 +204,7 @@ def _layer(
     step: jax.Array,
 ) -> tuple[jax.Array, Any]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
-        cache = tuple(_write(old, _flat(new), step) for old, new in zip(own, (k, v), strict=True))
+        cache = tuple(_write(old, flat(new), step) for old, new in zip(own, (k, v), strict=True))
         return _attend(q, rows, shared, cache, step, decoder.dtype), cache
 
     return decoder.block(layer, x, by, attend)
@@ -221,16 +220,14 @@ def _attend(
     shards, (count, kv_heads, steps, dim) = len(q), own[0].shape
 
     def take(x: jax.Array, index: jax.Array) -> jax.Array:
-        return _flat(
-            jax.vmap(lambda shard, i: shard[i])(x.reshape(shards, -1, *x.shape[1:]), index)
-        )
+        return flat(take_by_shard(_by_shard(x, shards), index))
 
     def by_row(x: jax.Array) -> jax.Array:
-        return take(_flat(jnp.swapaxes(x, 1, 2)), rows.cells)
+        return take(flat(jnp.swapaxes(x, 1, 2)), rows.cells)
 
     queries = q.reshape(count, kv_heads, -1, dim)
     early = contract("bghrd,bhds->bhgrs", take(queries, rows.members), shared[0], dtype)
-    early = by_row(jnp.where(_flat(rows.prompt_visible)[:, None, None, None], early, MASKED))
+    early = by_row(jnp.where(flat(rows.prompt_visible)[:, None, None, None], early, MASKED))
     late = contract_swapped("nhrd,nhtd->nhrt", queries, own[0], dtype)
     late = jnp.where(jnp.arange(steps) <= step, late, MASKED)
     weights = jax.nn.softmax(jnp.concatenate([early, late], axis=-1))
@@ -238,10 +235,6 @@ def _attend(
     out = by_row(contract("bghrs,bhsd->bhgrd", on_prompt, shared[1], dtype))
     out += contract("nhrt,nhtd->nhrd", weights[..., -steps:], own[1], dtype)
     return out.reshape(q.shape)
-
-
-def _flat(x: jax.Array) -> jax.Array:
-    return jax.lax.collapse(x, 0, 2)
 
 
 def _by_shard(tree: Any, shards: int) -> Any:

@@ -15,6 +15,7 @@ from grpox.models import sharding
 from grpox.models.decoder import Weights
 from grpox.models.flow import FlowSource
 from grpox.policies.interface import Listener, Microbatch, Samples, Sampling, rows_per_pass
+from grpox.policies.shapes import flat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class FlowNetwork:
     def __call__(
         self, weights: Weights, reference: Weights, pack: Any, temperature: float
     ) -> dict[str, jax.Array]:
-        paths, conditions = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pack)
+        paths, conditions = jax.tree.map(flat, pack)
         states, d = paths.swapaxes(0, 1), 1 / (paths.shape[1] - 1)
 
         def step(now: tuple[jax.Array, ...]) -> dict[str, jax.Array]:

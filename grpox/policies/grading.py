@@ -9,11 +9,13 @@ from grpox.core.batch import Batch
 from grpox.models.decoder import Weights
 from grpox.models.score_heads import EXPECTED, SCORE, RewardHead
 from grpox.policies.policy import LanguagePolicy
+from grpox.policies.shapes import power_of_two
 
 Rows = Sequence[Sequence[int]]
 
 _TOKENS_PER_PASS = 8192  # On one row shard, padding included.
 _GROUPS_AT_ONCE = 512
+_SHORTEST = 16  # Of padded prompts and rows.
 
 
 def as_batch(groups: Sequence[Rows], size: int, steps: int) -> Batch:
@@ -31,8 +33,8 @@ def grade(
     """For each group, [rows, 2]: each row's score and e(x). The policy's readout is the head."""
     head = policy.decoder.readout
     assert isinstance(head, RewardHead)
-    size, longest = max(map(len, groups)), _padded(max(map(len, prompts)))
-    steps = _padded(max(len(row) for rows in groups for row in rows))
+    size, longest = max(map(len, groups)), power_of_two(max(map(len, prompts)), _SHORTEST)
+    steps = power_of_two(max(len(row) for rows in groups for row in rows), _SHORTEST)
     policy = dataclasses.replace(
         policy,
         buckets=dataclasses.replace(policy.buckets, longest_prompt=longest + 1),
@@ -47,8 +49,3 @@ def grade(
         )[..., [SCORE, EXPECTED]]
         found += [own[valid] for own, valid in zip(outputs, batch.valid, strict=True)]
     return found
-
-
-def _padded(length: int) -> int:
-    """A power of two, so that few programs are compiled."""
-    return max(16, 1 << (length - 1).bit_length())

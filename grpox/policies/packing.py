@@ -16,6 +16,7 @@ import numpy as np
 
 from grpox.core.batch import Array
 from grpox.policies.gallery import Gallery
+from grpox.policies.shapes import power_of_two
 
 Row = tuple[int, int]  # A group, and a row within it.
 
@@ -69,7 +70,7 @@ class Buckets:
 
     def length(self, needed: int, limit: int) -> int:
         """A padded length for attention: a power of two from 128, or the limit if that is near."""
-        size = max(128, 1 << (int(needed) - 1).bit_length())
+        size = power_of_two(needed, 128)
         return max(limit, needed, 1) if 1.25 * size >= limit else size
 
     def prompt_length(self, prompts: Sequence[np.ndarray]) -> int:

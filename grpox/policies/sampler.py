@@ -21,6 +21,7 @@ from grpox.models.decoder import Decoder, Weights
 from grpox.policies import decoding
 from grpox.policies.interface import Listener, Samples, Sampling
 from grpox.policies.packing import Buckets, pack
+from grpox.policies.shapes import power_of_two
 
 if TYPE_CHECKING:
     from grpox.policies.policy import LanguagePolicy
@@ -76,7 +77,7 @@ def with_room(policy: LanguagePolicy, longest: int, new_tokens: int) -> Language
         f"new ones exceed the model's context of {context}. Lower sampler.max_new_tokens or "
         "data.max_prompt_tokens, or have the method add less.",
     )
-    padded = 1 + max(64, 1 << (longest - 2).bit_length())
+    padded = 1 + power_of_two(longest - 1, 64)
     return dataclasses.replace(policy, buckets=Buckets(padded, policy.buckets.grain))
 
 

@@ -13,6 +13,7 @@ from grpox.models.attention import Prefix, causal_attention
 from grpox.models.decoder import Decoder, Weights, head
 from grpox.models.layers import matmul
 from grpox.policies.packing import Pack
+from grpox.policies.shapes import flat, take_by_shard
 
 # Logits held at once per row shard: 256 MB in float32.
 MAX_LOGITS = 2**26
@@ -41,9 +42,9 @@ def _attend_shard(
     attend = functools.partial(causal_attention, kernel=decoder.attention, dtype=decoder.dtype)
     prompts, rows = pack.prompt_slots, pack.row_slots
     prefix = Prefix(k[prompts], v[prompts], pack.prompt_visible, pack.row_prompts)
-    out = _flat(attend(q[prompts], prefix.k, prefix.v, None))
+    out = flat(attend(q[prompts], prefix.k, prefix.v, None))
     if rows.size:
-        out = jnp.concatenate([_flat(attend(q[rows], k[rows], v[rows], prefix)), out])
+        out = jnp.concatenate([flat(attend(q[rows], k[rows], v[rows], prefix)), out])
     return out[pack.origins], (prefix.k.astype(decoder.dtype), prefix.v.astype(decoder.dtype))
 
 
@@ -59,7 +60,7 @@ def token_outputs(
     if decoder.readout is None:
         return token_logps(decoder, mesh, weights, pack, temperature)
     hidden, _ = hidden_states(decoder, mesh, weights, pack)
-    return decoder.readout(weights, _at(hidden, pack.row_slots), pack, inputs)
+    return decoder.readout(weights, take_by_shard(hidden, pack.row_slots), pack, inputs)
 
 
 def prompt_means(
@@ -68,7 +69,9 @@ def prompt_means(
     """[D, B, hidden] the final hidden states, averaged over each prompt."""
     hidden, _ = hidden_states(decoder, mesh, weights, pack)
     visible = pack.prompt_visible[..., None]
-    return (_at(hidden, pack.prompt_slots) * visible).sum(2) / jnp.maximum(visible.sum(2), 1)
+    return (take_by_shard(hidden, pack.prompt_slots) * visible).sum(2) / jnp.maximum(
+        visible.sum(2), 1
+    )
 
 
 def token_logps(
@@ -85,7 +88,7 @@ def token_logps(
         logits = sharding.constrain(logits, sharding.by_rows(mesh, None, "tensor"))
         local = pack.row_slots - start
         inside = (local >= 0) & (local < hidden.shape[1])
-        totals = jax.nn.logsumexp(_flat(logits), -1).reshape(shards, -1)
+        totals = jax.nn.logsumexp(flat(logits), -1).reshape(shards, -1)
         logps = jax.vmap(_pick)(logits, totals, jnp.where(inside, local, 0), pack.targets)
         return jnp.where(inside, logps, 0.0)
 
@@ -102,13 +105,5 @@ def token_logps(
     return jax.lax.scan(add_chunk, jnp.zeros(pack.targets.shape), (hidden, starts))[0]
 
 
-def _at(stream: jax.Array, slots: jax.Array) -> jax.Array:
-    return jax.vmap(lambda shard, own: shard[own])(stream, slots)
-
-
 def _pick(logits: jax.Array, totals: jax.Array, slots: jax.Array, targets: jax.Array) -> jax.Array:
     return logits[slots, targets] - totals[slots]
-
-
-def _flat(x: jax.Array) -> jax.Array:
-    return jax.lax.collapse(x, 0, 2)
