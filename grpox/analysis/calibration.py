@@ -13,10 +13,10 @@ import numpy as np
 from markupsafe import Markup
 
 from grpox.analysis.figures import Line, line_chart
+from grpox.analysis.samples import Row
 from grpox.analysis.statistics import mean_interval
 from grpox.core.example import Example
 
-Row = dict[str, Any]
 Score = Callable[[list[tuple[Example, Sequence[str]]]], list[np.ndarray]]
 
 BINS = 10

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from grpox.analysis.statistics import mean_interval, pass_at_k
+from grpox.analysis.statistics import mean_interval, pass_at_k_where_known
 from grpox.core.batch import known_mean
 from grpox.core.clock import Clock
 from grpox.data.domains import domain_of
@@ -75,8 +75,7 @@ def set_metrics(generated: Generated, ks: tuple[int, ...]) -> dict[str, float]:
     known = ~np.isnan(generated.batch.correct)
     tries, right = known.sum(1), np.nansum(generated.batch.correct, 1).astype(int)
     for k in ks:
-        if (enough := tries >= k).any():
-            per_prompt = pass_at_k(tries[enough], right[enough], k)
+        if (per_prompt := pass_at_k_where_known(tries, right, k)).size:
             keys = f"pass@{k}", f"pass@{k}/low", f"pass@{k}/high"
             metrics |= zip(keys, mean_interval(per_prompt, bounds=(0, 1)), strict=True)
     return metrics

@@ -147,9 +147,8 @@ class Findings:
         scores = np.array([self._score(row, self._lasting_sets) for row in result.evaluations])
         known = np.isfinite(scores)
         spent = {unit: amounts[known] for unit, amounts in result.spent.items()}
-        spent["tokens"] = np.minimum(
-            spent["tokens"], self._token_budget
-        )  # The last step overshoots.
+        # The last step overshoots the budget.
+        spent["tokens"] = np.minimum(spent["tokens"], self._token_budget)
         final = self._score(result.evaluations[-1], self._sets)
         return Curve(spent, scores[known], final, self.unit)
 

@@ -12,12 +12,10 @@ from markupsafe import Markup
 
 from grpox.analysis.calibration import reliability_plots
 from grpox.analysis.figures import Line, line_chart, number, templates
-from grpox.analysis.samples import as_text, by_step, gallery
+from grpox.analysis.samples import Row, as_text, by_step, gallery
 from grpox.core.files import replacing
 from grpox.core.redaction import redact
 from grpox.training.run_folder import RunFolder
-
-Row = dict[str, Any]
 
 # The page's first sections, and the metrics in each. A metric that no pattern takes goes to a
 # section named after its prefix.

@@ -11,7 +11,7 @@ import numpy as np
 from grpox.analysis.figures import Line
 from grpox.analysis.report import metric_lines
 from grpox.analysis.samples import Row, as_text, spaced
-from grpox.analysis.statistics import pass_at_k
+from grpox.analysis.statistics import pass_at_k_where_known
 from grpox.core.redaction import redact
 from grpox.training.run_folder import RunFolder
 
@@ -95,9 +95,8 @@ def _by_set(last: Row, rows: Sequence[Row]) -> Iterator[tuple[Measure, float]]:
         for level, counts in _by_difficulty([row for row in rows if row["set"] == name]).items():
             tries, right = np.array(counts).T
             for k in ks:
-                if (enough := tries >= k).any():
-                    value = pass_at_k(tries[enough], right[enough], k).mean()
-                    yield Measure(f"pass@{k}", name, level), float(value)
+                if (per_prompt := pass_at_k_where_known(tries, right, k)).size:
+                    yield Measure(f"pass@{k}", name, level), float(per_prompt.mean())
 
 
 def _by_difficulty(rows: Sequence[Row]) -> dict[str, list[tuple[int, int]]]:

@@ -35,6 +35,11 @@ def pass_at_k(n: ArrayLike, c: ArrayLike, k: int) -> Any:
     return 1 - all_wrong
 
 
+def pass_at_k_where_known(n: np.ndarray, c: np.ndarray, k: int) -> np.ndarray:
+    """`pass_at_k` of those prompts that have at least `k` samples."""
+    return pass_at_k(n[n >= k], c[n >= k], k)
+
+
 def mean_interval(
     per_prompt_values: ArrayLike, bounds: tuple[float, float] | None = None
 ) -> tuple[float, float, float]:

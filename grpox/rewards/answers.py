@@ -62,6 +62,11 @@ def line_after(marker: str, text: str) -> str | None:
     return _first_line(rest) if found else None
 
 
+def within_answer_tags(text: str) -> str:
+    """What follows the last `<answer>`, if there is one, up to `</answer>` or the end."""
+    return text.rpartition("<answer>")[2].partition("</answer>")[0]
+
+
 def last_boxed(text: str) -> str | None:
     r"""What the last `\boxed{...}` holds; None if there is none or it is never closed."""
     boxes = list(_BOX.finditer(text))

@@ -51,17 +51,14 @@ def math_pair(completion: Completion) -> tuple[str | None, str | None]:
 
 
 def gym_pair(completion: Completion) -> tuple[str, gym.Problem | None]:
-    """The answer and its reasoning-gym problem, for a worker. No problem means no answer.
-
-    The answer follows the last `<answer>`, if there is one, and ends at `</answer>` or the end.
-    """
+    """The answer and its reasoning-gym problem, for a worker. No problem means no answer."""
     problem = completion.example.columns.get(gym.NAME)
     if not isinstance(problem, gym.Problem):
         raise UserError(
             f"The reward {gym.NAME!r} scores only rows of --data {gym.NAME}:NAME, and "
             f"{completion.example.origin or 'this row'} is not one. Choose another reward."
         )
-    answer = completion.text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+    answer = answers.within_answer_tags(completion.text).strip()
     blank_is_right = not completion.example.answer and problem.entry()["answer"] == ""
     return answer, problem if answer or blank_is_right else None
 

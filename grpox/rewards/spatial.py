@@ -20,7 +20,7 @@ def spatial(completion: Completion) -> Verdict:
 
     The answer is what the last `<answer>` holds, or else the whole text.
     """
-    given = completion.text.rpartition("<answer>")[2].partition("</answer>")[0]
+    given = answers.within_answer_tags(completion.text)
     gold = answers.gold_text(completion.example.answer)
     if not answers.NUMBER.fullmatch(gold):
         return UNREADABLE if not _word(given) else RIGHT if _word(given) == _word(gold) else WRONG

@@ -26,8 +26,7 @@ _Row = tuple[Problem, int]  # With its difficulty.
 def load_task(spec: str, split: str = "train") -> Examples:
     """The task `NAME`, `NAME:LEVEL` or `NAME:LOW-HIGH`. Training rows are made on demand."""
     name, task, levels = _parse(spec)
-    if split not in SPLITS:
-        raise unknown("split", split, SPLITS)
+    check_split(split)
     row: Callable[[int], _Row]
     if split == "train":
         size, row = task.train_rows, lambda index: _train_row(name, task, levels, index)
@@ -71,6 +70,12 @@ def _parse(spec: str) -> tuple[str, Task, range]:
         f"--data={spec}: write the difficulty as {name}:LOW-HIGH, from {least} to {most}.",
     )
     return name, task, range(low, high + 1)
+
+
+def check_split(split: str) -> None:
+    """Stops unless generated tasks have this split."""
+    if split not in SPLITS:
+        raise unknown("split", split, SPLITS)
 
 
 def split_of(prompt: str) -> str:

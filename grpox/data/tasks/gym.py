@@ -9,10 +9,10 @@ import subprocess
 import sys
 from typing import Any
 
-from grpox.core.errors import UserError, require, unknown
+from grpox.core.errors import UserError, require
 from grpox.core.example import Example
 from grpox.data.examples import Examples, survey
-from grpox.data.tasks import HELD_OUT_ROWS, SPLITS, gym_library, split_of
+from grpox.data.tasks import HELD_OUT_ROWS, check_split, gym_library, split_of
 
 NAME = "reasoning_gym"  # Of the source, of the column that holds a `Problem`, and of the reward.
 DEFAULT_SIZE = 10_000
@@ -45,8 +45,7 @@ class Problem:
 def load_gym_task(spec: str, split: str = "train") -> Examples:
     """A split of `reasoning_gym:NAME[,KEY=VALUE...]`. Its prompts are distinct."""
     name, settings = gym_library.parse(spec.partition(":")[2])
-    if split not in SPLITS:
-        raise unknown("split", split, SPLITS)
+    check_split(split)
     require(
         importlib.util.find_spec(NAME),
         f'{spec} needs the package reasoning-gym. Install it with pip install ".[reasoning-gym]".',

@@ -6,7 +6,7 @@ import re
 from grpox.core.errors import require, unknown
 from grpox.core.example import Example
 from grpox.data.examples import Examples, survey
-from grpox.data.tasks import HELD_OUT_ROWS, SPLITS
+from grpox.data.tasks import HELD_OUT_ROWS, SPLITS, check_split
 
 NAME = "miniwob"
 PROMPT = "Reply: click N\n"
@@ -27,8 +27,7 @@ def load_instances(spec: str, split: str = "train") -> Examples:
 
     Pages take turns. `size` and `first` choose the training rows. A seed modulo 3 gives its split.
     """
-    if split not in SPLITS:
-        raise unknown("split", split, SPLITS)
+    check_split(split)
     pages, size, first = _parse(spec)
     numbers = range(first, first + size) if split == "train" else range(HELD_OUT_ROWS)
     rows = [

@@ -12,11 +12,11 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from grpox.core.errors import require, unknown
+from grpox.core.errors import require
 from grpox.core.example import Example
 from grpox.core.picture import Picture
 from grpox.data.examples import Examples, content
-from grpox.data.tasks import HELD_OUT_ROWS, SPLITS, split_of
+from grpox.data.tasks import HELD_OUT_ROWS, check_split, split_of
 from grpox.data.tasks.task import Dice
 
 NAME = "rooms"
@@ -202,8 +202,7 @@ def load_rooms(spec: str, split: str) -> Examples:
         f"--data={spec}: write rooms:LOW-HIGH,count=N,questions=N,tag=think, in that order, with 1 "
         "to 3 frames, under a million rooms and under 100 questions. Each part may be left out.",
     )
-    if split not in SPLITS:
-        raise unknown("split", split, SPLITS)
+    check_split(split)
     questions = int(own["questions"] or len(KINDS))
     size = int(own["count"] or 4000) * questions if split == "train" else HELD_OUT_ROWS
 
