@@ -11,8 +11,9 @@ from grpox.core.user_code import describe_failure
 from grpox.rewards import answers
 from grpox.rewards.conventions import Convention, TrainerState
 from grpox.rewards.event_loop import EventLoop
+from grpox.rewards.function_runners import FunctionRunner
 from grpox.rewards.outcome import Outcome, Verdict
-from grpox.rewards.runners import FunctionRunner, Runner, run_all
+from grpox.rewards.runners import Runner, run_all
 
 _ROWS, _GROUP = 16, 4  # Functions that reshape into groups of 2, 4, 8 or 16 work too.
 _STATE = TrainerState(global_step=1, max_steps=100)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,13 +15,17 @@ from grpox.core.batch import Role
 from grpox.core.errors import UserError, require
 from grpox.core.example import Completion, Example
 from grpox.rewards import probe
+from grpox.rewards.builtin import BUILTINS
+from grpox.rewards.builtin_runners import BuiltinRunner, JudgeRunner
 from grpox.rewards.callback import total_through_callback
 from grpox.rewards.conventions import TrainerState
 from grpox.rewards.correctness import WAY_OUT, Correctness, Unknown
 from grpox.rewards.event_loop import EventLoop
+from grpox.rewards.execution import JUDGES
+from grpox.rewards.function_runners import FunctionRunner, PooledRunner
 from grpox.rewards.outcome import Outcome
 from grpox.rewards.pool import Pool
-from grpox.rewards.runners import BuiltinRunner, Runner, make_runner, names_folder, run_all
+from grpox.rewards.runners import Runner, run_all
 from grpox.rewards.spec import Reward, as_reward, function_name
 
 
@@ -107,9 +112,7 @@ class Scorer:
         self.names = _distinct_names(self.rewards)
         self._pool, self._loop = Pool(timeout_seconds, workers), EventLoop()
         self._runners = [
-            _learned(reward, name, placement)
-            if names_folder(reward)
-            else make_runner(reward, name, self._pool)
+            _runner(reward, name, self._pool, placement)
             for reward, name in zip(self.rewards, self.names, strict=True)
         ]
         self._correctness = Correctness(self._runners)
@@ -246,12 +249,19 @@ class Scorer:
             ) from None
 
 
-def _learned(reward: Reward, name: str, placement: Callable[[], Any] | None) -> Runner:
-    from grpox.rewards import learned  # Slow to import.
+def _runner(reward: Reward, name: str, pool: Pool, placement: Callable[[], Any] | None) -> Runner:
+    """A built-in's name comes before a folder's, and that before a file's."""
+    if isinstance(given := reward.function, str):
+        if given in BUILTINS:
+            return BuiltinRunner(reward, name, pool)
+        if given in JUDGES:
+            return JudgeRunner(reward, name, pool)
+        if os.path.isdir(os.path.expanduser(given)):
+            from grpox.rewards import learned  # Slow to import.
 
-    return learned.ScorerRunner(
-        reward, name, placement() if placement else learned.Placement(1, "float32")
-    )
+            place = placement() if placement else learned.Placement(1, "float32")
+            return learned.ScorerRunner(reward, name, place)
+    return PooledRunner(reward, name, pool) if reward.pool else FunctionRunner(reward, name)
 
 
 def trainer_state(step: int, max_steps: int) -> TrainerState:
