@@ -4,12 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
-import marshal
-import os
 import re
-import tempfile
-import weakref
-from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -162,12 +157,6 @@ def shape_and_bytes(prompt: str | Messages, is_question: bool) -> tuple[Hashable
     return tuple(roles), size
 
 
-def spool(name: str, stream: Iterable[Example]) -> Examples:
-    """The examples of a stream that can be read only once, kept on disk."""
-    store = _Spool()
-    return survey(name, map(store.keep, stream), store.fetch)
-
-
 def _stand_in(value: Any) -> Any:
     """A stable form of a value that JSON lacks. It never holds an address in memory."""
     if isinstance(value, set | frozenset):
@@ -202,46 +191,3 @@ def content(example: Example) -> bytes:
         raise UserError(
             f"{example.origin}: {text[error.start]!a} is half of a character. Remove it."
         ) from None
-
-
-def _basic(value: Any) -> Any:
-    """`value` in built-in types only: dates and decimals become text."""
-    if isinstance(value, dict):
-        return {key: _basic(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_basic(item) for item in value]
-    if isinstance(value, float):
-        return float(value)
-    return value if isinstance(value, str | int | bytes | None) else str(value)
-
-
-class _Spool:
-    """Examples in a nameless temporary file, at 8 bytes of memory each.
-
-    It gives random access to any format, gzip included, and a run is safe from edits to its file.
-    """
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = array("q", [0])
-        weakref.finalize(self, self._file.close)
-
-    def keep(self, x: Example) -> Example:
-        fields: Any = (x.prompt, x.answer, x.columns, x.origin, x.is_question)
-        try:
-            record = marshal.dumps(fields)
-        except ValueError:
-            record = marshal.dumps(_basic(fields))
-        try:
-            self._offsets.append(self._offsets[-1] + self._file.write(record))
-        except OSError as error:
-            raise UserError(
-                f"Cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}. "
-                "Make room there, or set TMPDIR to another folder."
-            ) from None
-        return x
-
-    def fetch(self, index: int) -> Example:
-        self._file.flush()
-        start, end = self._offsets[index], self._offsets[index + 1]
-        return Example(*marshal.loads(os.pread(self._file.fileno(), end - start, start)))

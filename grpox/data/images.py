@@ -1,13 +1,8 @@
 """Finds the images of rows in TRL's and verl's layouts, and checks every one of them."""
 
-import base64
 import dataclasses
 import functools
 import hashlib
-import io
-import os
-import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,10 +14,9 @@ from grpox.core.example import Example
 from grpox.core.picture import MARK, MAX_PER_PROMPT, Picture
 from grpox.data.columns import plain_name
 from grpox.data.examples import Examples, image_column, survey
+from grpox.data.pixels import decoded, image_source
 from grpox.data.prompt_format import message_text
 
-MAX_PIXELS = 2**25
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands EPS to Ghostscript.
 _WAY_OUT = "To train on the text alone, pass --config.data.images=ignore."
 _Facts = tuple[str, tuple[int, int]]  # A picture's digest and size.
 
@@ -75,7 +69,7 @@ def _read(examples: Examples) -> Examples:
         example = examples[index]
         try:
             example, column, given = _located(example)
-            sources = [_source(value, examples.folder) for value, _ in given]
+            sources = [image_source(value, examples.folder) for value, _ in given]
             if index == len(facts):
                 facts.append([(of_file if isinstance(x, Path) else _facts)(x) for x in sources])
         except UserError as error:
@@ -155,28 +149,8 @@ def _flattened(message: dict[str, Any], places: list[Any]) -> dict[str, Any]:
     }
 
 
-def _source(value: Any, folder: str | None) -> Any:
-    """A path, the bytes of a file, a PIL image or an array."""
-    if isinstance(value, Mapping):
-        held = (value.get(key) for key in ("bytes", "image", "path", "url"))
-        value = next((x for x in held if x is not None), None)
-    if not isinstance(value, str | os.PathLike):
-        return value
-    name = os.fspath(value)
-    if inline := re.match(r"data:image/[\w.+-]+;base64,", name):
-        try:
-            return base64.b64decode(name[inline.end() :])
-        except ValueError as error:
-            raise UserError(f"an image is not valid base 64: {error}.") from None
-    require(
-        not re.match(r"(?!file:)\w[\w+.-]+://", name),
-        f"the image {name!r:.100} is a URL, and none is fetched. Download it, and give its path.",
-    )
-    return Path(folder or "", os.path.expanduser(name.removeprefix("file://"))).absolute()
-
-
 def _facts(source: Any) -> _Facts:
-    return _facts_of(_decoded(source))
+    return _facts_of(decoded(source))
 
 
 def _facts_of(image: Any) -> _Facts:
@@ -185,67 +159,8 @@ def _facts_of(image: Any) -> _Facts:
 
 def _reopen(source: Any, facts: _Facts, origin: str) -> Any:
     try:
-        image = _decoded(source)
+        image = decoded(source)
         require(_facts_of(image) == facts, "an image has changed since the run began. Restore it.")
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
     return image
-
-
-def _decoded(source: Any) -> Any:
-    """Upright RGB pixels, on white where the image is transparent, as Transformers has it."""
-    from PIL import Image, ImageOps
-
-    name = f"the image {source!s:.200}" if isinstance(source, Path) else "an image"
-    too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down."
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = _opened(source, name)
-        require(image.width * image.height <= MAX_PIXELS, too_large)
-        require(image.width * image.height, f"{name} has no pixels.")
-        require(
-            image.mode[0] not in "IF",
-            f"{name} has more than 8 bits a channel, which would be clipped. Save it with 8.",
-        )
-        image = ImageOps.exif_transpose(image)
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
-    except UserError:
-        raise
-    except Image.DecompressionBombError:
-        raise UserError(too_large) from None
-    except Exception as error:  # Each of Pillow's decoders has errors of its own.
-        cause = (
-            "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
-        )
-        raise UserError(
-            f"{name} cannot be read: {cause}. Give a whole file in {', '.join(_FORMATS)}."
-        ) from None
-
-
-def _opened(source: Any, name: str) -> Any:
-    from PIL import Image
-
-    if isinstance(source, Image.Image):
-        return source
-    if isinstance(source, Path):
-        require(os.path.isfile(source), f"{name} is not there. A path starts at the data's folder.")
-    if isinstance(source, Path | bytes):
-        return Image.open(
-            io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS
-        )
-    require(
-        hasattr(source, "__array__"),
-        f"an image must be a path, bytes, a PIL image or an array, not {source!r:.60}.",
-    )
-    pixels = np.asarray(source)
-    if pixels.dtype.kind == "f" and ((pixels >= 0) & (pixels <= 1)).all():
-        pixels = np.rint(255 * pixels).astype(np.uint8)
-    require(
-        pixels.dtype == np.uint8 and pixels.ndim > 1 and pixels.shape[2:] in ((), (1,), (3,), (4,)),
-        f"an image is {pixels.dtype} of shape {pixels.shape}. Give [height, width] or [height, "
-        "width, channels], as uint8 or as floats from 0 to 1.",
-    )
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

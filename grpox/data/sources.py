@@ -13,8 +13,9 @@ from grpox.core.errors import UserError, unknown
 from grpox.core.example import Example
 from grpox.data import hub
 from grpox.data.columns import example_from_row
-from grpox.data.examples import Examples, image_names, spool, survey
+from grpox.data.examples import Examples, image_names, survey
 from grpox.data.files import SUFFIXES, read_rows
+from grpox.data.spool import spool
 from grpox.data.tasks import TASKS, gym, load_task, miniwob, rooms
 
 __all__ = ["Examples", "example_from_row", "load_examples", "load_rows", "read_rows"]

@@ -14,7 +14,6 @@ from PIL import Image
 
 from grpox.core.errors import UserError
 from grpox.core.example import Completion
-from grpox.data import images
 from grpox.data.examples import subset
 from grpox.data.images import with_images
 from grpox.data.sources import load_examples
@@ -130,7 +129,7 @@ def test_photos_are_turned_upright_and_transparency_is_white():
     ],
 )
 def test_a_bad_row_is_refused_by_its_line(tmp_path, monkeypatch, row, message):
-    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    monkeypatch.setattr("grpox.data.pixels.MAX_PIXELS", 1000)
     files = {"ok": png(image(1)), "text": b"hello", "half": png(image(1))[:400]}
     files |= {"large": png(image(1, 40, 40)), "deep": png(Image.new("I;16", (2, 2)))}
     for name, content in files.items():
