@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -76,6 +77,7 @@ def _opened(source: Any, name: str) -> Any:
     if isinstance(source, Image.Image):
         return source
     if isinstance(source, Path):
+        source = _as_stored(source)
         require(os.path.isfile(source), f"{name} is not there. A path starts at the data's folder.")
     if isinstance(source, Path | bytes):
         return Image.open(
@@ -94,3 +96,14 @@ def _opened(source: Any, name: str) -> Any:
         "width, channels], as uint8 or as floats from 0 to 1.",
     )
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _as_stored(path: Path) -> Path:
+    """The path, with each name in the Unicode form that exists. macOS may write é as e and ´."""
+    if os.path.exists(path):
+        return path
+    found = Path()
+    for name in path.parts:
+        forms = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+        found = next(filter(os.path.exists, map(found.joinpath, forms)), found / name)
+    return found

@@ -75,6 +75,13 @@ def test_paths_start_at_the_file_and_the_fingerprint_follows_the_pixels(tmp_path
         found[0][0].images[0].open()
 
 
+@pytest.mark.parametrize("given", ["e\u0301/e\u0301.png", "\xe9/\xe9.png", "e\u0301/\xe9.png"])
+def test_a_path_may_be_in_another_unicode_form_than_its_file(tmp_path, given):
+    (tmp_path / "\xe9").mkdir()
+    image(1).save(tmp_path / "\xe9" / "e\u0301.png")
+    assert_shows(read(jsonl(tmp_path, {"question": "q", "image": given}))[0], 1)
+
+
 def test_a_tables_header_may_have_any_case_and_a_cell_may_be_empty(tmp_path):
     image(1).save(tmp_path / "a.png")
     (tmp_path / "rows.csv").write_text("Question,IMAGE\nq,a.png\nr,\n")
