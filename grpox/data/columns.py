@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from grpox.core.errors import UserError
 from grpox.core.example import Example, Messages
 
@@ -54,6 +56,11 @@ def as_text(value: Any) -> Any:
     if isinstance(value, numbers.Real | Decimal):
         return None if isinstance(value, float) and math.isnan(value) else str(value)
     return [as_text(item) for item in value] if isinstance(value, list) else value
+
+
+def as_list(value: Any) -> Any:
+    """A flat array as a list, since pandas gives lists as arrays. Anything else is unchanged."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.ndim == 1 else value
 
 
 def example_from_row(
@@ -198,4 +205,5 @@ def _answer(row: Mapping[str, Any], layout: _Layout, answer_column: str | None) 
         value = verl["ground_truth"]
     else:
         value = row[layout.answer] if layout.answer else None
+    value = as_list(value)
     return None if isinstance(value, str) and not value.strip() else as_text(value)

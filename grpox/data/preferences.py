@@ -215,7 +215,7 @@ def _list(row: Mapping[str, Any], name: str, size: int | None = None) -> list[An
     """A column's list, which a table spells as text. Empty if there is none."""
     if (value := _cell(row, name)) is None:
         return []
-    items = parse(value.strip()) if isinstance(value, str) else value
+    items = parse(value.strip()) if isinstance(value, str) else columns.as_list(value)
     require(isinstance(items, list | tuple), f"{name!r} must be a list in [ ], not {value!r:.60}.")
     require(
         size in (None, len(items)), f"{name!r} has {len(items)} entries for {size} completions."

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from grpox.core.errors import UserError, unknown
 from grpox.core.example import Example
 from grpox.data import hub
@@ -112,10 +114,19 @@ def _from_object(source: Any, split: str, convert: _Convert) -> Examples:
             f"or a datasets.Dataset. If it is finite, try {hint}."
         )
     examples = [
-        row if isinstance(row, Example) else convert(row, f"the list, row {number}")
+        row if isinstance(row, Example) else convert(_with_lists(row), f"the list, row {number}")
         for number, row in enumerate(source, 1)
     ]
     return survey("the list", examples, examples.__getitem__)
+
+
+def _with_lists(value: Any) -> Any:
+    """pandas gives a list of texts or of messages as an array of objects. Numbers stay arrays."""
+    if type(value) is dict:
+        return {key: _with_lists(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
+        return list(map(_with_lists, value))
+    return value
 
 
 def _from_dataset(name: str, dataset: Any, convert: _Convert) -> Examples:

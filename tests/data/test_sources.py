@@ -2,9 +2,11 @@ import json
 import sys
 import types
 
+import pyarrow
 import pytest
 
 from grpox.core.errors import UserError
+from grpox.data.preferences import load_preferences
 from grpox.data.sources import example_from_row, load_examples
 from tests import requirements
 
@@ -24,6 +26,28 @@ def test_answer_outranks_solution_and_other_columns_are_untouched():
     (example,) = load_examples([{"prompt": "p", "solution": "long", "Answer": 4, "tags": tags}])
     assert example.answer == "4"
     assert example.columns == {"solution": "long", "Answer": 4, "answer": 4, "tags": tags}
+
+
+@pytest.mark.parametrize(
+    ("load", "row"),
+    [
+        (
+            load_examples,
+            {"prompt": [{"role": role, "content": "a"} for role in ("system", "user")]},
+        ),
+        (load_examples, {"prompt": "p", "reward_model": {"ground_truth": ["a", "b"]}}),
+        (load_examples, {"prompt": "p", "answer": [1, 2]}),
+        (load_preferences, {"prompt": "p", "completions": ["a", "b"], "ranks": [2, 1]}),
+    ],
+)
+def test_the_records_of_a_data_frame_read_as_plain_rows(load, row):
+    requirements.module("pandas")
+    found, plain = (
+        load(pyarrow.Table.from_pylist([row]).to_pandas().to_dict("records")),
+        load([row]),
+    )
+    assert found.fingerprint == plain.fingerprint
+    assert repr((found[0].prompt, found[0].answer)) == repr((plain[0].prompt, plain[0].answer))
 
 
 def test_rows_without_a_prompt():
