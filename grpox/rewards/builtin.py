@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,7 +118,7 @@ def _compare(given: Any, gold: Any) -> Verdict:
 
 def _labels(value: Any) -> set[str]:
     """Those of a list, or of text with commas, semicolons or line breaks between them."""
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value or "")
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple | Set) else str(value or "")
     return {" ".join(label.casefold().split()) for label in re.split("[,;\n]", text)} - {""}
 
 

@@ -168,6 +168,11 @@ def test_auxiliary_rewards(reward, text, fields, value):
     assert np.isnan(scores.correct[0])
 
 
+@pytest.mark.parametrize("kind", [tuple, set])
+def test_labels_may_be_a_tuple_or_a_set(kind):
+    assert score("label_f1", "b, a", kind(["a", "b"])).total.tolist() == [1]
+
+
 def test_gsm8k_agrees_with_the_published_labels():
     def marked(text):
         return "\n####".join(text.rsplit("\nA:", 1))
