@@ -28,7 +28,7 @@ class BuiltinRunner(Runner):
             if key not in settings:
                 raise unknown(f"setting of the reward {name!r}:", key, settings)
             kind = "text" if settings[key] is str else "an integer"
-            fits = isinstance(value, settings[key]) and value != ""
+            fits = isinstance(value, settings[key]) and not isinstance(value, bool) and value != ""
             require(fits, f"{key} of the reward {name!r} must be {kind}.")
         if self._builtin.warm_up:
             pool.on_start(self._builtin.warm_up)

@@ -256,6 +256,7 @@ def test_a_lone_reward_that_is_not_binary():
         ("gsm8k", Example("q", "Paris"), "cannot read.*Paris"),
         ("gsm8", ROW, "Did you mean 'gsm8k'"),
         ("repetition,kwargs.n=2", ROW, "ngram"),
+        ("repetition,kwargs.ngram=true", ROW, "must be an integer"),
         ("org/reward-model", ROW, "A model is a reward as a local folder"),
         (type("Module", (), {"__module__": "torch.nn", "__call__": id})(), ROW, "PyTorch module"),
         (Reward(fixed(1), pool=True), ROW, "FILE.py:NAME"),
