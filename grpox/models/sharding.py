@@ -32,7 +32,7 @@ def mesh_shape(
         widths = arch.kv_heads, arch.intermediate
         fits = [n for n in range(1, devices + 1) if not any(width % n for width in widths)]
         require(
-            tensor in fits,
+            tensor > 0 and not any(width % tensor for width in widths),
             f"mesh.tensor={tensor} does not divide the model's {arch.kv_heads} key-value heads and "
             f"MLP width of {arch.intermediate}. These would: {', '.join(map(str, fits))}.",
         )

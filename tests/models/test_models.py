@@ -89,3 +89,8 @@ def test_pitfall_29_merging_and_the_adapter_keep_alpha(tmp_path):
 )
 def test_open_mesh_axes_take_the_remaining_devices(sizes, expected):
     assert sharding.mesh_shape(support.source().arch, 8, *sizes) == expected
+
+
+def test_a_tensor_axis_that_fits_the_model_but_not_the_devices_blames_those():
+    with pytest.raises(UserError, match="but there are 1 devices"):
+        sharding.mesh_shape(support.source().arch, 1, None, None, 2)
