@@ -100,9 +100,12 @@ class Instance:
         """The reward from `get_reward`, and a copy of the environment for other rewards."""
         own = self.environment
         reward = self._settle(own.get_reward()) if hasattr(own, "get_reward") else 0.0
-        return _checked(("", reward)).reward, _copy(
-            own, type(own).__module__
-        ) if wants_copy else None
+        number = _finite(reward)
+        if number is None:
+            raise UserError(
+                f"An environment's get_reward returns a finite number, not {reward!r:.80}."
+            )
+        return number, _copy(own, type(own).__module__) if wants_copy else None
 
     def close(self) -> None:
         """It may be called from another thread, while a call is stuck."""
@@ -138,21 +141,28 @@ def _copy(value: Any, module: str, depth: int = 6) -> Any:
     return twin
 
 
+def _finite(reward: Any) -> float | None:
+    """A finite number, bare or alone in an array, as a float; otherwise None."""
+    if hasattr(reward, "item") and math.prod(getattr(reward, "shape", ())) == 1:
+        reward = reward.item()
+    return float(reward) if isinstance(reward, numbers.Real) and math.isfinite(reward) else None
+
+
 def _checked(result: Any) -> Feedback:
-    reward: Any
     fits = isinstance(result, tuple) and 2 <= len(result) <= len(Feedback._fields)
     observation, reward, *flags = result if fits else (None, None)
-    observation, reward = observation or "", reward.item() if hasattr(reward, "item") else reward
-    messages = isinstance(observation, list) and all(
+    observation, number = "" if observation is None else observation, _finite(reward)
+    is_messages = isinstance(observation, list) and all(
         isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str)
         for m in observation
     )
-    require(
-        (isinstance(observation, str) or messages)
-        and isinstance(reward, numbers.Real)
-        and math.isfinite(reward)
-        and all(isinstance(flag, numbers.Integral | np.bool_) for flag in flags),
-        "An environment's step returns (observation, reward, done): text or chat messages, a "
-        f"finite number, and a flag. This one gave {result!r:.120}.",
-    )
-    return Feedback(observation, float(reward), *map(bool, flags))
+    if (
+        number is None
+        or not (isinstance(observation, str) or is_messages)
+        or not all(isinstance(flag, numbers.Integral | np.bool_) for flag in flags)
+    ):
+        raise UserError(
+            "An environment's step returns (observation, reward, done): text or chat messages, a "
+            f"finite number, and a flag. This one gave {result!r:.120}."
+        )
+    return Feedback(observation or "", number, *map(bool, flags))
