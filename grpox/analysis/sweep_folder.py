@@ -120,7 +120,7 @@ def last_step(run: RunFolder, steps: int, token_budget: int | None) -> int:
 
 def headline(evaluation: Mapping[str, Any]) -> float:
     """The score that decides: accuracy where the rewards give it, else the reward."""
-    score = evaluation.get("eval_accuracy", evaluation["eval_reward"])
+    score = evaluation.get("eval_accuracy", evaluation.get("eval_reward"))
     return float("-inf" if score is None else score)
 
 

@@ -2,6 +2,7 @@ import pytest
 
 import grpox
 from grpox.analysis.arms import find_arms
+from grpox.analysis.findings import Findings
 from tests.analysis.support import write_run, write_sweep
 
 SCORES = {0: 0.1, 10: 0.5}
@@ -18,6 +19,15 @@ def run(tmp_path):
 
 def outline(arms):
     return [(arm.name, arm.against, list(arm.runs)) for arm in arms]
+
+
+def test_fits_are_compared_by_accuracy_though_they_have_no_reward(tmp_path):
+    paths = []
+    for kind, accuracy in (("bradley_terry", 0.5), ("ranker", 0.75)):
+        scores = {10: {"eval_test/accuracy": accuracy, "eval_accuracy": accuracy}}
+        paths.append(write_run(tmp_path / kind, scores, settings={"scorer.kind": kind}).path)
+    (found,) = Findings(find_arms(paths)).verdicts.values()
+    assert found.verdict.difference == 0.25
 
 
 def test_runs_that_differ_only_in_seed_and_machinery_form_an_arm(run):
