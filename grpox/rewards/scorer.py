@@ -3,9 +3,7 @@
 import contextlib
 import math
 import os
-import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
 import numpy as np
@@ -26,50 +24,8 @@ from grpox.rewards.function_runners import FunctionRunner, PooledRunner
 from grpox.rewards.outcome import Outcome
 from grpox.rewards.pool import Pool
 from grpox.rewards.runners import Runner, run_all
+from grpox.rewards.scores import Scores, finite
 from grpox.rewards.spec import Reward, as_reward, function_name
-
-
-@dataclass(frozen=True)
-class Scores:
-    """The scores of n completions under K rewards. Arrays are float32.
-
-    Attributes:
-        values: [n, K] each reward's output; NaN where it abstained.
-        total: [n] their weighted sum; NaN if all that are not just logged abstained.
-        correct: [n] 1 or 0; NaN if unknown.
-        readable: [n] whether a built-in verifier could read an answer; NaN if none tried.
-        metrics: from `log_metric`, numeric keys of verl's dictionaries, time-outs and crashes.
-        columns: n values each, from `log_extra` and the other keys of verl's dictionaries.
-        ambiguous: the rewards do not say what is correct, so `correct` is NaN throughout.
-        expected: [n] the weighted sum of the Advantage Models' e(x); empty if there are none.
-    """
-
-    values: np.ndarray
-    total: np.ndarray
-    correct: np.ndarray
-    readable: np.ndarray
-    metrics: dict[str, float]
-    columns: dict[str, list[Any]]
-    ambiguous: bool = False
-    expected: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
-
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """The scores of all the parts' completions. Metrics are means weighted by their sizes."""
-        sizes = [len(part.total) for part in parts]
-        arrays = ("values", "total", "correct", "readable", "expected")
-        logged: dict[str, list[float]] = {}
-        columns: dict[str, list[Any]] = {name: [] for part in parts for name in part.columns}
-        for part, size in zip(parts, sizes, strict=True):
-            for name, value in part.metrics.items():
-                logged.setdefault(name, []).extend([value] * size)
-            for name, column in columns.items():
-                column.extend(part.columns.get(name, [None] * size))
-        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in arrays}
-        if ambiguous := any(part.ambiguous for part in parts):
-            joined["correct"][:] = np.nan
-        metrics = {name: statistics.mean(values) for name, values in logged.items()}
-        return cls(**joined, metrics=metrics, columns=columns, ambiguous=ambiguous)
 
 
 class Scorer:
@@ -269,31 +225,6 @@ def trainer_state(step: int, max_steps: int) -> TrainerState:
     return TrainerState(step, max_steps, is_world_process_zero=hosts.is_leader())
 
 
-def summarize(
-    names: Sequence[str], values: np.ndarray, correct: np.ndarray, readable: np.ndarray
-) -> dict[str, float]:
-    """Each reward's mean and sample std, accuracy, and the share with no readable answer.
-
-    NaNs are left out, and so is a key for which too few values are known.
-    """
-    summary = {}
-    for name, column in zip(names, np.reshape(values, (-1, len(names))).T, strict=True):
-        known = _known(column)
-        if known.size:
-            summary[f"rewards/{name}/mean"] = float(known.mean())
-        if known.size > 1:
-            summary[f"rewards/{name}/std"] = float(known.std(ddof=1))
-    for key, known in (("accuracy", _known(correct)), ("unreadable_ratio", 1 - _known(readable))):
-        if known.size:
-            summary[key] = float(known.mean())
-    return summary
-
-
-def _known(values: Any) -> np.ndarray:
-    values = np.asarray(values, np.float64)
-    return values[np.isfinite(values)]
-
-
 def _table(outcomes: Sequence[Outcome]) -> np.ndarray:
     """[3, n, K] the verdicts' values, correctness and readability."""
     verdicts = np.array([outcome.verdicts for outcome in outcomes], np.float32)
@@ -304,7 +235,7 @@ def _metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
     logged: dict[str, list[float]] = {}
     for outcome in outcomes:
         for name, values in outcome.metrics.items():
-            logged.setdefault(name, []).extend(_known(values))
+            logged.setdefault(name, []).extend(finite(values))
     return {name: float(np.mean(values)) for name, values in logged.items() if values}
 
 

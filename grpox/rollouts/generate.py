@@ -17,7 +17,8 @@ from grpox.data.prompts import PromptSet
 from grpox.policies.continuing import Stem
 from grpox.policies.interface import Policy, Sampler, Samples, Sampling
 from grpox.rewards.conventions import TrainerState
-from grpox.rewards.scorer import Scorer, Scores
+from grpox.rewards.scorer import Scorer
+from grpox.rewards.scores import Scores
 from grpox.rollouts import extension, wording
 from grpox.rollouts.records import Generated
 

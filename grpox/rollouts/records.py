@@ -8,7 +8,7 @@ import numpy as np
 
 from grpox.core.batch import Batch, known_mean
 from grpox.core.example import Completion
-from grpox.rewards.scorer import Scores, summarize
+from grpox.rewards.scores import Scores, summarize
 from grpox.rollouts.pictures import thumbnail
 
 

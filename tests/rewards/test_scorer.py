@@ -13,7 +13,8 @@ from numpy.testing import assert_array_equal
 from grpox.core.errors import UserError
 from grpox.core.example import Completion, Example
 from grpox.rewards import callback
-from grpox.rewards.scorer import Scorer, Scores, summarize
+from grpox.rewards.scorer import Scorer
+from grpox.rewards.scores import Scores, summarize
 from grpox.rewards.spec import Reward
 from tests import requirements
 
