@@ -18,7 +18,7 @@ from grpox.api.models import open_model
 from grpox.config.schema import ModelConfig
 from grpox.core.batch import Batch
 from grpox.core.parts import Context
-from grpox.models import checkpoint_io, sharding
+from grpox.models import saving, sharding
 from grpox.models.decoder import Decoder
 from grpox.models.tiny import tiny_model
 from grpox.policies.packing import Buckets
@@ -86,7 +86,7 @@ def assert_trees_close(actual, expected, tolerance):
 def save_checkpoint(folder, dtype="float32"):
     """The embedded architecture with random weights, as a Transformers folder."""
     weights = Decoder(source().arch).init(jax.random.key(0))
-    checkpoint_io.save_model(source(), [weights], 1.0, folder, dtype)
+    saving.save_model(source(), [weights], 1.0, folder, dtype)
     return str(folder)
 
 

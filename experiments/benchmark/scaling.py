@@ -15,7 +15,7 @@ import jax
 import workload
 
 import grpox
-from grpox.models import checkpoint_io
+from grpox.models import saving
 from grpox.models.decoder import Decoder
 from grpox.models.tiny import tiny_model
 
@@ -30,7 +30,7 @@ def step(prompts: int, length: int) -> None:
     weights["embed"] = weights["embed"].at[:, 0].set(10.0)
     weights["head"] = weights["head"].at[:, 0].set(0.0).at[source.stop_ids[0], 0].set(-10.0)
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint_io.save_model(source, [weights], 1.0, Path(folder, "model"))
+        saving.save_model(source, [weights], 1.0, Path(folder, "model"))
         run = grpox.train(
             workdir=f"{folder}/run",
             model=f"{folder}/model",

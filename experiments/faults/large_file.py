@@ -60,7 +60,7 @@ def chat_model(folder: Path) -> None:
     """SmolLM2's description, with one narrow layer of random weights."""
     import jax
 
-    from grpox.models import checkpoint_io
+    from grpox.models import saving
     from grpox.models.decoder import Decoder
     from grpox.models.source import find_model, read_json, write_json
 
@@ -70,7 +70,7 @@ def chat_model(folder: Path) -> None:
     write_json(file, read_json(file) | sizes | {"num_attention_heads": 1, "num_key_value_heads": 1})
     source = find_model(str(file.parent))
     weights = Decoder(source.arch).init(jax.random.key(0))
-    checkpoint_io.save_model(source, [weights], 1.0, folder / "model", "float32")
+    saving.save_model(source, [weights], 1.0, folder / "model", "float32")
 
 
 def cost(data: Path, model: str) -> dict[str, float]:

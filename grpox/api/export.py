@@ -14,7 +14,7 @@ from grpox.api.train import PathLike
 from grpox.config.schema import ModelConfig
 from grpox.core.errors import require
 from grpox.core.files import writing
-from grpox.models import checkpoint_io, lora, sharding
+from grpox.models import lora, saving, sharding
 from grpox.training.run_folder import RunFolder
 
 
@@ -60,11 +60,11 @@ def export(
     )
     with _drafted(target) as draft:
         if adapter_only:
-            checkpoint_io.save_adapter(
+            saving.save_adapter(
                 model.source, adapter, model.lora_scale, base["name"], draft, base["revision"]
             )
         else:
-            checkpoint_io.save_model(model.source, parts, model.lora_scale, draft, dtype)
+            saving.save_model(model.source, parts, model.lora_scale, draft, dtype)
     return target
 
 

@@ -11,7 +11,7 @@ import jax
 
 from grpox.config.schema import ModelConfig
 from grpox.core.errors import require
-from grpox.models import checkpoint_io, lora, sharding, tiny
+from grpox.models import checkpoint_io, lora, saving, sharding, tiny
 from grpox.models.decoder import Decoder, Weights
 from grpox.models.source import ModelSource, find_model
 from grpox.training.checkpoints import Checkpoints, saved_steps
@@ -51,7 +51,7 @@ class Model:
         """Writes all that a run needs of the model, beside its checkpoints and any named base."""
         self.source.save_description(out, chat_template)
         if not (self.is_checkpoint and has_adapter):
-            checkpoint_io.save_tower(self.source, out)
+            saving.save_tower(self.source, out)
 
     def load_merged(self, mesh: Mesh) -> Weights:
         """Its weights without an adapter."""

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import grpox
-from grpox.models import checkpoint_io, lora
+from grpox.models import lora, saving
 from grpox.training.run_folder import RunFolder
 from tests import support
 from tests.requirements import ROOT
@@ -87,7 +87,7 @@ def test_pitfall_8_10_bfloat16_keeps_small_updates_and_a_steady_gap(tmp_path):
 def test_pitfall_9_the_reference_is_the_starting_adapter_for_good(tmp_path):
     source, model = support.source(), support.save_checkpoint(tmp_path / "model")
     adapter = {k: v + 0.1 for k, v in lora.init(source.arch, 2, jax.random.key(1)).items()}
-    checkpoint_io.save_adapter(source, adapter, 2.0, model, tmp_path / "adapter")
+    saving.save_adapter(source, adapter, 2.0, model, tmp_path / "adapter")
     changes = {
         "model": {"name": model, "adapter": str(tmp_path / "adapter")},
         "method.kl.beta": 0.1,

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from grpox import UserError
-from grpox.models import checkpoint_io, lora, sharding
+from grpox.models import checkpoint_io, lora, saving, sharding
 from grpox.models.architecture import Architecture
 from grpox.models.source import find_model
 from tests import support
@@ -69,9 +69,7 @@ def test_pitfall_29_merging_and_the_adapter_keep_alpha(tmp_path):
     np.testing.assert_array_equal(merged["layers/q/kernel"][0].T, [[1, 0], [2, 1]])
 
     source = support.source()
-    checkpoint_io.save_adapter(
-        source, lora.init(source.arch, 1, jax.random.key(0)), 2.0, "base", tmp_path
-    )
+    saving.save_adapter(source, lora.init(source.arch, 1, jax.random.key(0)), 2.0, "base", tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"]) == (1, 2)
     tensors = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")

@@ -9,7 +9,7 @@ import pytest
 
 import grpox
 from grpox.methods.registry import resolve
-from grpox.models import checkpoint_io, sharding
+from grpox.models import checkpoint_io, saving, sharding
 from grpox.models.decoder import Decoder, head
 from grpox.models.source import find_model
 from grpox.policies.interface import Sampling
@@ -126,7 +126,7 @@ def test_pitfall_29_the_export_is_the_trained_model(tmp_path, variant, rank, mon
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     changes = {"model.lora_rank": rank, "prompt.chat_template": template, "sampler.stop": ()}
     run = support.train(tmp_path / "run", changes, model=str(tmp_path / "base"))
-    monkeypatch.setattr(checkpoint_io, "_SHARD_BYTES", 30_000 if rank else 2**30)
+    monkeypatch.setattr(saving, "_SHARD_BYTES", 30_000 if rank else 2**30)
     out = grpox.export(run.workdir, tmp_path / "out")
 
     exported, source = their_logits(load(out), IDS), find_model(str(tmp_path / "base"))
@@ -205,5 +205,5 @@ def test_loss_and_weight_gradients_match_trl(tmp_path):
 
     assert sums["clip_ratio/region_mean"][0] > 0
     np.testing.assert_allclose(sums["loss"], loss.item(), rtol=1e-5)
-    ours = dict(checkpoint_io._tensors(source.arch, gradient, "float32", None))
+    ours = dict(saving._tensors(source.arch, gradient, "float32", None))
     support.assert_trees_close(ours, {n: w.grad.numpy() for n, w in model.named_parameters()}, 1e-5)
