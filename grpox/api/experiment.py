@@ -25,7 +25,8 @@ from grpox.core.parts import (
     Transform,
 )
 from grpox.data.completions import within_limit
-from grpox.data.examples import Examples, content
+from grpox.data.examples import Examples
+from grpox.data.hashing import content
 from grpox.data.preferences import is_preference
 from grpox.data.prompts import PromptSet, overlap
 from grpox.rollouts.episodes import Episodes

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 from grpox.core.errors import require, unknown
 from grpox.core.example import Example
-from grpox.data.examples import Examples, content
+from grpox.data.examples import Examples
+from grpox.data.hashing import content
 from grpox.data.tasks.symbolic import SYMBOLIC
 from grpox.data.tasks.task import Dice, Problem, Task
 from grpox.data.tasks.theorems import THEOREMS

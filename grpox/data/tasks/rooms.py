@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from grpox.core.errors import require
 from grpox.core.example import Example
 from grpox.core.picture import Picture
-from grpox.data.examples import Examples, content
+from grpox.data.examples import Examples
+from grpox.data.hashing import content
 from grpox.data.tasks import HELD_OUT_ROWS, check_split, split_of
 from grpox.data.tasks.task import Dice
 
