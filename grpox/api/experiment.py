@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from grpox.api import memory
@@ -15,7 +14,7 @@ from grpox.api.setup import Setup
 from grpox.config.schema import Config, ScorerConfig
 from grpox.core.batch import EXPECTED_REWARDS, VALUES, Batch
 from grpox.core.errors import require
-from grpox.core.method import Method
+from grpox.core.method import Method, rehearse
 from grpox.core.parts import (
     Collector,
     Context,
@@ -187,7 +186,7 @@ class Experiment(Setup):
         return self.fitted(learner, self.split, self.workload)
 
     def _trace_method(self) -> None:
-        """Runs the transforms on shapes alone: parts refuse settings that do not suit the batch."""
+        """Runs the method on shapes alone: parts refuse settings that do not suit the batch."""
         work = self.workload
         shape = work.prompts, work.group_size
         batch = Batch.from_rewards(np.zeros(shape), max_tokens=work.max_new_tokens)
@@ -206,7 +205,7 @@ class Experiment(Setup):
         context = Context(np.int32(1), np.float32(0), self.key("train"))
         # What a collector adds to `extras` is known only once it has run.
         with contextlib.suppress(*[KeyError] * bool(self.method.active(Collector))):
-            jax.eval_shape(self.method.transform, batch, self.abstract_state.method, context)
+            rehearse(self.method, batch, self.abstract_state.method, context)
 
 
 def _same_rows(train: PromptSet, other: PromptSet) -> int:

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 
+from grpox.core import returned
 from grpox.core.batch import Batch
 from grpox.core.errors import unknown
 from grpox.core.objective import Objective
@@ -96,6 +97,22 @@ class Method:
         return method
 
 
+def rehearse(method: Method, batch: Batch, state: dict[str, Any], context: Context) -> None:
+    """Runs the transforms and the loss on shapes alone, so that their faults show at start-up."""
+
+    def step(batch: Batch, state: dict[str, Any], context: Context) -> None:
+        batch, objective = method.transform(batch, state, context)[0], method.objective
+        if batch.advantages is None:  # A scorer's fit, whose loss reads what only its data adds.
+            return
+        blank = batch.sampler_logps
+        tokens = dataclasses.replace(objective.tokens(batch), logps=blank, kl=blank, values=blank)
+        if Need.REFERENCE not in method.needs():
+            tokens = dataclasses.replace(tokens, ref_logps=None)
+        objective.loss(tokens, objective.weights(batch, batch.valid), context)
+
+    jax.eval_shape(step, batch, state, context)
+
+
 @jax.jit
 def _transform(
     transforms: tuple[Transform, ...], batch: Batch, state: dict[str, Any], context: Context
@@ -104,6 +121,7 @@ def _transform(
     metrics: dict[str, Any] = {}
     for index, part in enumerate(transforms):
         own = dataclasses.replace(context, key=jax.random.fold_in(context.key, index))
-        batch, state[part.name], found = part.update(batch, state[part.name], own)
+        result = part.update(batch, state[part.name], own)
+        batch, state[part.name], found = returned.from_update(part, result)
         metrics.update(found)
     return batch, state, metrics

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from grpox.core import returned
 from grpox.core.batch import Array, Batch
 from grpox.core.parts import (
     Averaging,
@@ -103,7 +104,7 @@ class Objective:
         losses, found = self._policy_loss(tokens)
         losses, sums = weights.policy * losses, add_up(found, weights.mask)
         for term, own in zip(self.terms, weights.terms, strict=True):
-            extra, found = term.loss(tokens, context)
+            extra, found = returned.from_loss(term, term.loss(tokens, context), tokens)
             losses += own * extra
             sums |= add_up(found, own != 0)
         return masked(losses).sum(), sums
@@ -111,8 +112,9 @@ class Objective:
     def _policy_loss(self, tokens: Tokens) -> tuple[Array, Metrics]:
         if self.ratio is None or self.surrogate is None:
             return 0.0, {}
-        losses, metrics = self.surrogate.loss(self.ratio.log_ratio(tokens), tokens)
+        result = self.surrogate.loss(self.ratio.log_ratio(tokens), tokens)
+        losses, metrics = returned.from_loss(self.surrogate, result, tokens)
         for modifier in self.modifiers:
-            losses, found = modifier.modify(losses, tokens)
+            losses, found = returned.from_loss(modifier, modifier.modify(losses, tokens), tokens)
             metrics = {**metrics, **found}
         return losses, metrics
