@@ -16,7 +16,8 @@ _WARNINGS = {
     "skipped": (
         "An update was skipped because its gradient was not finite; the weights are unharmed. "
         "If `skipped_updates` stays above 0, lower optimizer.learning_rate, or set a language "
-        "model's model.dtype to float32."
+        "model's model.dtype to float32. In a part of your own, look for a division by 0, as in a "
+        "group of equal rewards."
     ),
     "all_right": (
         "Almost no group had a signal in {span}, because nearly every completion is right: "

@@ -74,7 +74,8 @@ def test_a_non_finite_gradient_is_skipped_with_a_warning(tmp_path, capsys):
 
     run = support.train(tmp_path, {"method.advantage.scale": "none"}, reward=huge_once)
     assert [row["skipped_updates"] for row in run.metrics] == [0, 1, 0]
-    assert "gradient was not finite" in capsys.readouterr().err
+    warning = capsys.readouterr().err
+    assert "gradient was not finite" in warning and "division by 0" in warning
     assert run.metrics[-1]["grad_norm"] > 0
     assert all(np.isfinite(w).all() for w in support.saved_weights(tmp_path).values())
 
