@@ -122,6 +122,8 @@ def _build(kind: type[T], values: Any, prefix: str) -> T:
     for name, value in values.items():
         key = prefix + name
         if name not in fields:
+            homes = [] if prefix else _keys_named(name)
+            require(not homes, f"Unknown config key {key!r}. Did you mean {' or '.join(homes)}?")
             raise unknown("config key", key, (prefix + known for known in fields))
         if key in SECTIONS:
             found[name] = _build(SECTIONS[key], value, key + ".")  # type: ignore[arg-type]
@@ -135,6 +137,12 @@ def _build(kind: type[T], values: Any, prefix: str) -> T:
             require(value >= low, f"{key} is {value}, but must be at least {low}.")
             require(value <= high, f"{key} is {value}, but must be at most {high}.")
     return kind(**found)
+
+
+def _keys_named(name: str) -> list[str]:
+    """The settings of that name in any section, quoted. `scorer.beta` is not the KL's `beta`."""
+    keys = (key for key in defaults() if key.endswith(f".{name}") and key != "scorer.beta")
+    return [repr(key) for key in keys]
 
 
 def _is_tree(value: Any) -> bool:

@@ -43,6 +43,7 @@ def lines(capsys):
         ("--config missing.py", ["missing.py"]),
         ("--config typo.py", ["batch.prompt", "Did you mean 'batch.prompts'"]),
         ("--config.optimiser.learning_rate=1", ["Did you mean 'optimizer'"]),
+        ("--config.learning_rate=1", ["'optimizer.learning_rate' or 'warm_start.learning_rate'"]),
         ("--config.batch={'typo':1}", ["batch"]),
         ("--config.batch.prompts=many", ["batch.prompts", "whole number"]),
         ("--config.batch.prompts=0", ["at least 1"]),
