@@ -22,6 +22,7 @@ class Comparison:
         report: the path of report.html. The other files are beside it.
         verdicts: on the headline score at equal steps, or at the token budget that the runs
             share, for each arm that could be compared.
+        runs: the folder of each finished run, by arm and seed.
         failures: the message of each run that failed, by arm and seed.
         pending: the arm and seed of each run that has not finished.
         rows: those of table.csv, one for each arm.
@@ -31,6 +32,7 @@ class Comparison:
 
     report: Path
     verdicts: dict[str, Verdict]
+    runs: dict[tuple[str, int], Path] = dataclasses.field(repr=False)
     failures: dict[tuple[str, int], str]
     pending: list[tuple[str, int]]
     rows: list[Row] = dataclasses.field(repr=False)
@@ -49,6 +51,7 @@ def write_comparison(arms: Sequence[Arm], folder: Path) -> Comparison:
     found = Comparison(
         folder / "report.html",
         {name: at.verdict for name, at in findings.verdicts.items()},
+        {(arm.name, seed): run.path for arm in arms for seed, run in arm.runs.items()},
         findings.failures,
         findings.pending,
         tables.arm_rows(findings),

@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 from safetensors.numpy import save_file
 
+from grpox.analysis.sweep_folder import SweepFolder
 from grpox.api.models import find_run, open_model, run_weights
 from grpox.api.train import PathLike
 from grpox.config.schema import ModelConfig
@@ -32,6 +33,10 @@ def export(
     require("://" not in os.fspath(out), f"Export to a local folder, and copy that to {out}.")
     name, target = os.fspath(run), Path(out).expanduser().absolute()
     if not (found := find_run(name)):
+        require(
+            "://" in name or not SweepFolder(name.removesuffix(":best")).exists(),
+            f"{name} is a sweep. Name one of its runs, which are in runs/ARM/seed_N.",
+        )
         RunFolder(name).read_record()  # Says why this is no run.
     require(
         dtype in ("float32", "bfloat16"), f"dtype is {dtype!r}, but must be float32 or bfloat16."

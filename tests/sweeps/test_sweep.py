@@ -11,7 +11,7 @@ import pytest
 import grpox
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.cli.main import main
-from tests import support
+from tests import requirements, support
 
 BASE = {
     "model": {"width": 32, "dtype": "float32"},
@@ -186,6 +186,23 @@ def test_the_docs_example_reads_a_sweep(finished, tmp_path, monkeypatch, capsys)
     monkeypatch.chdir(tmp_path)
     exec((support.ROOT / "docs/comparisons.md").read_text().split("```python")[1].split("```")[0])
     assert "grpo+ha_dw against grpo: " in capsys.readouterr().out
+
+
+def test_the_docs_example_exports_the_best_arm(finished, tmp_path, monkeypatch, capsys):
+    requirements.module("torch")
+    shutil.copytree(finished, tmp_path / "sweeps/bench")
+    monkeypatch.chdir(tmp_path)
+    page = (support.ROOT / "docs/sweeps.md").read_text()
+    exec(page.split("```python")[2].split("```")[0], names := {})
+    assert "'generated_text': '312>" in capsys.readouterr().out
+    runs = names["found"].runs
+    assert len(runs) == 4 and runs["grpo+ha_dw", 1].samefile("sweeps/bench/runs/grpo+ha_dw/seed_1")
+
+
+def test_exporting_a_whole_sweep_says_where_its_runs_are(finished, tmp_path):
+    for name in (finished, f"{finished}:best"):
+        with pytest.raises(grpox.UserError, match=r"is a sweep.*runs/ARM/seed_N"):
+            grpox.export(name, tmp_path / "out")
 
 
 def test_a_newer_format_is_refused(moved):
