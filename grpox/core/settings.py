@@ -57,7 +57,8 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     number = isinstance(parsed, numbers.Real) and not isinstance(parsed, bool)
     if number and math.isfinite(parsed) and (kind is float or (kind is int and parsed % 1 == 0)):
         return kind(parsed)
-    raise UserError(f"{key} is {value!r}, but must be {_WORDS[kind]}.")
+    shown = f"a {type(value).__name__}" if "\n" in repr(value) else repr(value)  # Such as a model.
+    raise UserError(f"{key} is {shown}, but must be {_WORDS[kind]}.")
 
 
 def part_of(text: str, flag: str) -> tuple[int, int]:

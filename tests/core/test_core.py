@@ -71,6 +71,11 @@ def test_a_value_of_another_type_is_refused(value, kind):
         convert(value, kind, "some.key")
 
 
+def test_an_object_that_prints_as_many_lines_is_named_by_its_type():
+    with pytest.raises(UserError, match=r"^model\.name is a ndarray, but must be text"):
+        convert(np.eye(3), str, "model.name")
+
+
 def test_a_users_file_is_loaded_again_when_edited_and_its_faults_are_named(tmp_path):
     file = tmp_path / "mine.py"
     for value in (1, 2):
