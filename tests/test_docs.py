@@ -15,7 +15,7 @@ from grpox.methods.registry import RECIPES
 from tests import requirements, support
 from tests.requirements import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):

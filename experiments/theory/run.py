@@ -2,7 +2,7 @@
 
     python experiments/theory/run.py
 
-Writes results.json and figure.svg here. docs/theory.md explains both.
+Writes results.json and figure.svg here. docs/studies/theory.md explains both.
 """
 
 import functools

@@ -84,18 +84,18 @@ ADVANTAGE_MODEL = Recipe(
     finding=Finding(
         "cannot tell",
         "Against a reward model, and in our reconstruction. It evens out scores across tasks.",
-        "am-sr.md#win-lose-and-tie-against-the-start",
+        "studies/am-sr.md#win-lose-and-tie-against-the-start",
     ),
     failures=(
         Failure(
             "seen",
             "It is exploited as much as a reward model. A KL term does far better.",
-            "am-sr.md#ablation",
+            "studies/am-sr.md#ablation",
         ),
         Failure(
             "seen",
             "Its margin worsens the calibration of a scorer that was not overconfident.",
-            "am-sr.md#calibration-and-the-margin",
+            "studies/am-sr.md#calibration-and-the-margin",
         ),
         Failure(
             "derived", "A group baseline cancels its centring. Use it with `ppo` or `reinforce_pp`."

@@ -223,7 +223,7 @@ DAPO = Recipe(
         Failure(
             "seen",
             "It samples several batches for each one that it trains on.",
-            "ha-dw.md#other-losses-and-tasks",
+            "studies/ha-dw.md#other-losses-and-tasks",
         ),
         NEEDS_UPDATES,
     ),

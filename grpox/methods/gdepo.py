@@ -223,24 +223,24 @@ GDEPO = Recipe(
     finding=Finding(
         "cannot tell",
         "It gains at one depth of proof and loses at another. At equal sampled tokens it is worse.",
-        "gdepo.md#ablation",
+        "studies/gdepo.md#ablation",
     ),
     failures=(
         Failure(
             "seen",
             "With a reward that favours short answers even if wrong, it can collapse to empty "
             "answers. `method.gdepo_advantage.floor=0.5` prevented that here.",
-            "gdepo.md#the-length-score",
+            "studies/gdepo.md#the-length-score",
         ),
         Failure(
             "seen",
             "Many extra updates lower accuracy, and can collapse a run.",
-            "gdepo.md#open-question-2-overfitting-from-extra-updates",
+            "studies/gdepo.md#open-question-2-overfitting-from-extra-updates",
         ),
         Failure(
             "seen",
             "Hopeless prompts take every round of sampling.",
-            "gdepo.md#open-question-3-the-cost-of-resampling",
+            "studies/gdepo.md#open-question-3-the-cost-of-resampling",
         ),
     ),
 )

@@ -36,7 +36,7 @@ GRPO = Recipe(
             "seen",
             "Averaging over each completion's length favours long wrong answers, in an exact toy "
             "problem.",
-            "theory.md#importance-sampling-length-and-kl",
+            "studies/theory.md#importance-sampling-length-and-kl",
         ),
         Failure(
             "seen",
@@ -46,7 +46,7 @@ GRPO = Recipe(
         Failure(
             "seen",
             "Without a KL term it exploits a learned reward, and forgets other tasks.",
-            "am-sr.md#win-lose-and-tie-against-the-start",
+            "studies/am-sr.md#win-lose-and-tie-against-the-start",
         ),
     ),
 )

@@ -136,24 +136,24 @@ HA_DW = Recipe(
     finding=Finding(
         "cannot tell",
         "The bias that it aims at is there, but the interval excludes a gain of the paper's size.",
-        "ha-dw.md",
+        "studies/ha-dw.md",
     ),
     failures=(
         Failure(
             "seen",
             "It overshoots on hard prompts, so its advantages are biased too.",
-            "ha-dw.md#the-bias",
+            "studies/ha-dw.md#the-bias",
         ),
         Failure(
             "seen",
             "Under SGD, `method.ha_dw.scale` multiplies the step, and a large one collapses some "
             "runs.",
-            "ha-dw.md#sensitivity",
+            "studies/ha-dw.md#sensitivity",
         ),
         Failure(
             "seen",
             "The `kalman` anchor as printed never moves. Ours has a repair.",
-            "ha-dw.md#ablation",
+            "studies/ha-dw.md#ablation",
         ),
     ),
 )

@@ -42,7 +42,7 @@ REINFORCE_PP = Recipe(
         Failure(
             "seen",
             "Without a KL term it exploits a learned reward, and forgets other tasks.",
-            "am-sr.md#does-rl-forget-and-can-the-rm-be-hacked",
+            "studies/am-sr.md#does-rl-forget-and-can-the-rm-be-hacked",
         ),
     ),
 )

@@ -173,18 +173,18 @@ RLRR = Recipe(
         "cannot tell",
         "Adding the quality score to GRPO's reward does at least as well. Our equations are not "
         "checked against the paper.",
-        "rlrr.md#against-grpo",
+        "studies/rlrr.md#against-grpo",
     ),
     failures=(
         Failure(
             "seen",
             "Random ranks also give every group a signal, so that share is no sign of learning.",
-            "rlrr.md#against-grpo",
+            "studies/rlrr.md#against-grpo",
         ),
         Failure(
             "seen",
             "Ranks do not stop a learned scorer from being exploited.",
-            "rlrr.md#ranks-or-the-model",
+            "studies/rlrr.md#ranks-or-the-model",
         ),
         Failure("derived", "Length outranks quality, so right answers may drop their reasoning."),
     ),

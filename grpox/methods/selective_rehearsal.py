@@ -148,14 +148,14 @@ SELECTIVE_REHEARSAL = Recipe(
         "cannot tell",
         "Against no rehearsal, and in our reconstruction. A far larger weight wins back part of "
         "the loss, and a KL term much more.",
-        "am-sr.md#ablation",
+        "studies/am-sr.md#ablation",
     ),
     failures=(
         Failure(
             "seen",
             "It cannot keep a skill that the scorer does not value, since the scorer chooses what "
             "is rehearsed.",
-            "am-sr.md#open-question-helpful-or-harmless",
+            "studies/am-sr.md#open-question-helpful-or-harmless",
         ),
         Failure("derived", "Without a verifier, a weak cluster rehearses its best wrong answers."),
     ),

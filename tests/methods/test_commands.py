@@ -46,7 +46,7 @@ def test_explain_shows_settings_sources_and_differences(capsys):
         "Level:     confirmed",
         "Our runs:  cannot tell",
         "Can fail:  seen",
-        "docs/ha-dw.md#the-bias",
+        "docs/studies/ha-dw.md#the-bias",
         "level is sequence",
         "1.4142",
     ):
