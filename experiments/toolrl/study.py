@@ -63,7 +63,7 @@ def scorings(workdir, seeds=5):
 
 
 def smollm2(workdir, seeds=3):
-    config, adapter = CONFIGS / "smollm2_tools.py", workdir / "adapter"
+    config, adapter = HERE / "calculator.py", workdir / "adapter"
     if not adapter.exists():
         unevaluated = read(config) | {"eval": {}}
         grpox.train(unevaluated, workdir=workdir / "start", seed=100, steps=0)

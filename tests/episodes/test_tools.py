@@ -416,7 +416,8 @@ def test_smollm2s_warm_start_shows_the_layout_but_not_the_operator():
     from grpox.api.train import prepare
 
     changes = {"model": requirements.hub_model(), "eval.limit": 1, "warm_start.steps": 1}
-    with prepare(requirements.ROOT / "configs/smollm2_tools.py", changes, None)[0] as experiment:
+    config = requirements.ROOT / "experiments/toolrl/calculator.py"
+    with prepare(config, changes, None)[0] as experiment:
         task, found = experiment.source, []
         for index, row in enumerate(experiment.config.warm_start.data):
             own = play(row["solution"], tools=experiment.config.environment.tools)

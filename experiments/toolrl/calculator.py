@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct learns to call a calculator that really runs, and to answer from it.
 
-    grpox train --config configs/smollm2_tools.py
+    grpox train --config experiments/toolrl/calculator.py
 
 An episode is a call, the tool's result and an answer. A few supervised steps teach that layout,
 with an operator that has nothing to do with the request: only the rewards say which is right.
