@@ -7,11 +7,12 @@ The tower is the costly part and runs once for each image, so there are few room
 and many questions each. docs/images.md has the results.
 """
 
-from grpox.methods import vsgrpo
-
 
 def get_config():
-    return vsgrpo.mode("vanilla") | {
+    return {
+        "method": "vsgrpo",
+        "prompt.template": "{prompt}\nAnswer with one number or word.",
+        "reward": ("spatial",),
         "model": {
             "name": "HuggingFaceTB/SmolVLM-256M-Instruct",
             "image_splitting": False,

@@ -6,12 +6,12 @@
 The model reads characters, so it gets the short questions and learns a mode from its warm start.
 """
 
-from grpox.methods import vsgrpo
-
 
 def get_config(mode="vanilla"):
     tagged = mode != "vanilla"
-    return vsgrpo.mode(mode) | {
+    return {
+        "method": "vsgrpo",
+        "reward": ("spatial", f"tag_format,kwargs.tag={mode}") if tagged else ("spatial",),
         "model.image_size": 32,
         "data": f"rooms:1,tag={mode}" if tagged else "rooms:1",
         "prompt.template": "{short}",
