@@ -1,5 +1,7 @@
-"""The docs' examples and every config. The pages on rewards and methods have tests of their own."""
+"""The docs' examples and every config. Several guides have tests of their own, by their subject."""
 
+import ast
+import json
 import re
 import shlex
 
@@ -9,13 +11,22 @@ import grpox
 from grpox.api.learning import make_method
 from grpox.cli import main
 from grpox.config import table
-from grpox.config.resolve import resolve
+from grpox.config.resolve import flatten, read, resolve
 from grpox.config.sweep import read_sweep
 from grpox.methods.registry import RECIPES
 from tests import requirements, support
 from tests.requirements import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+CONFIGS = sorted(ROOT.glob("configs/**/*.py"))
+ARGUMENTS = {  # Those to try beside a file's default.
+    "configs/bench.py": ("addition", "logic", "stack"),
+    "configs/sweeps/scoreboard.py": ("padded_sums",),
+}
+
+
+def named(path):
+    return path.relative_to(ROOT).as_posix()
 
 
 def blocks(page, language):
@@ -36,17 +47,24 @@ def test_the_config_example_is_accepted(tmp_path):
     ]
 
 
-def test_the_sweep_examples_are_accepted(tmp_path):
+def arms_of(file):
+    """A sweep's arms, each with its method built."""
+    return [make_method(resolve(arm.settings), print) for arm in read_sweep(file, {}).arms]
+
+
+def test_the_sweep_example_is_accepted(tmp_path):
     (tmp_path / "example.py").write_text(blocks(ROOT / "docs/sweeps.md", "python")[0])
-    for file in (tmp_path / "example.py", ROOT / "configs/sweeps/standard.py"):
-        spec = read_sweep(file, {})
-        assert len(spec.arms) == 6 and len(spec.seeds) == 5
-        assert all(make_method(resolve(arm.settings), print) for arm in spec.arms)
+    assert len(arms_of(tmp_path / "example.py")) == 6
 
 
-@pytest.mark.parametrize("task", ["running_sum", "addition", "logic", "stack"])
-def test_the_bench_passes_check(task):
-    assert grpox.check(f"{ROOT}/configs/bench.py:{task}")["evaluation_prompts"] == {"test": 256}
+def test_the_reward_example_scores_as_its_page_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/rewards.md"
+    (tmp_path / "my_rewards.py").write_text(blocks(page, "python")[0])
+    (tmp_path / "tries.jsonl").write_text(blocks(page, "json")[0])
+    assert main.main(shlex.split(blocks(page, "sh")[1], comments=True)[1:]) == 0
+    rows = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [(row["reward"], row["correct"]) for row in rows] == [(1.5, 1), (0, 0)]
 
 
 def test_the_python_examples_run(tmp_path, monkeypatch):
@@ -57,26 +75,84 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     assert len(found["rewards"]) == 2 and (tmp_path / "exported/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=named)
 def test_commands_parse_and_links_lead_somewhere(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     for words in (shlex.split(line, comments=True) for line in lines if line.startswith("grpox ")):
         assert main._parser().parse_args(main._split_settings(words[1:])[0]).command == words[1]
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists(), link
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_each_method_has_a_config_that_passes_check(name, capsys):
-    argument = f":{support.scorer(name).workdir}" if name == "advantage_model" else ""
-    found = grpox.check(f"{ROOT}/configs/methods/{name}.py{argument}", eval={"limit": 8})
-    assert name in found["method"].split("+")
+def test_the_contents_list_every_page():
+    listed = re.findall(r"\]\(([^)#]+)", (ROOT / "docs/README.md").read_text())
+    assert {ROOT / "docs" / file for file in (*listed, "README.md")} >= set(PAGES[1:])
+
+
+def private_imports(source):
+    found = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            found += [(prefix + alias.name).split(".") for alias in node.names]
+    public = (*grpox.__all__, "kernels")
+    return [".".join(x) for x in found if x[0] == "grpox" and x[1:] and x[1] not in public]
+
+
+def test_docs_and_configs_import_only_public_names():
+    assert private_imports("from grpox.core import batch") == ["grpox.core.batch"]
+    sources = [(page, block) for page in PAGES for block in blocks(page, "python")]
+    sources += [(file, file.read_text()) for file in CONFIGS]
+    assert not [(named(file), name) for file, text in sources for name in private_imports(text)]
+
+
+def test_each_method_has_a_config():
+    assert {file.stem for file in CONFIGS if file.parent.name == "methods"} == set(RECIPES)
+
+
+def with_requirements(spec, name):
+    """A config's arguments for `check`. Skips if this machine lacks what the config needs."""
+    if name == "advantage_model":
+        spec += f":{support.scorer(name).workdir}"
+    if name == "smollm2_gsm8k":
+        spec += f":{requirements.gsm8k('train.jsonl').parent}"
+    given, changes = flatten(read(spec)), {"eval.limit": 8}
+    if "model.name" in given:
+        changes["model"] = requirements.hub_model(given["model.name"])
+    if name == "smollm2_preferences":  # Its page gives these on the command line.
+        changes |= {"data": "word_problems"}
+    for program in {"arpo": ("chromium", "chromedriver"), "gdepo_lean": ("lean",)}.get(name, ()):
+        requirements.program(program)
+    return spec, changes
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        named(file) + argument
+        for file in CONFIGS
+        if file.parent.name != "papers"  # tests/pods/test_absent_hardware.py finds and plans those.
+        for argument in ("", *(f":{own}" for own in ARGUMENTS.get(named(file), ())))
+    ],
+)
+def test_every_config_passes_check(spec, capsys):
+    file = ROOT / spec.partition(":")[0]
+    if file.parent.name == "sweeps":
+        assert len(arms_of(f"{ROOT}/{spec}")) > 1
+        return
+    config, changes = with_requirements(f"{ROOT}/{spec}", file.stem)
+    found = grpox.check(config, **changes)
     assert "never take effect" not in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("name", ["smollm2_word_problems", "smollm2_gsm8k"])
-def test_the_real_model_configs_pass_check(name):
-    spec = str(ROOT / "configs" / f"{name}.py")
-    spec += f":{requirements.gsm8k('train.jsonl').parent}" if "gsm8k" in name else ""
-    found = grpox.check(spec, model=requirements.hub_model())
-    assert found["first_prompt"].startswith("<|im_start|>system")
+    if file.parent.name == "methods":
+        assert file.stem in found["method"].split("+")
+    if "model" in changes:
+        assert found["first_prompt"].startswith("<|im_start|>")

@@ -1,6 +1,5 @@
 import asyncio
 import functools
-import re
 import signal
 import threading
 import time
@@ -280,13 +279,6 @@ def test_unreadable_references_are_listed_and_summaries_keep_unreadable_apart():
     scores = scorer.score([*PAIR, *[Completion(ROW, "#### 5")] * 2, Completion(paris, "#### 1")])
     summary = summarize(scorer.names, scores.values, scores.correct, scores.readable)
     assert (summary["accuracy"], summary["unreadable_ratio"]) == (0.25, 0.25)
-
-
-def test_the_manuals_example_runs():
-    page = (requirements.ROOT / "docs" / "rewards.md").read_text("utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert names["scores"].readable.tolist() == [1, 0]
 
 
 def test_shares_scored_apart_equal_the_batch_scored_whole():
