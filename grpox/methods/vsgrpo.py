@@ -1,34 +1,11 @@
-"""vsGRPO: GRPO with a small KL term on questions about images, in one of three prompt modes.
+"""vsGRPO: GRPO with a small KL term on questions about images.
 
-Its rewards are in `grpox/rewards/spatial.py`.
+Its rewards are in `grpox/rewards/spatial.py`, and its prompt modes in docs/images.md.
 """
 
-from typing import Any
-
-from grpox.core.errors import unknown
 from grpox.methods.kl import KlLoss
 from grpox.methods.recipe import Recipe
 from grpox.methods.record import Failure, Finding, Published
-
-_THEN_ANSWER = "Then give one number or word between <answer> and </answer>."
-INSTRUCTIONS = {
-    "vanilla": "Answer with one number or word.",
-    "think": f"First reason between <think> and </think>. {_THEN_ANSWER}",
-    "observe": f"First say what you see between <observe> and </observe>. {_THEN_ANSWER}",
-}
-
-
-def mode(name: str = "vanilla") -> dict[str, Any]:
-    """A prompt mode's settings: the method, the instruction after the question, the rewards."""
-    if name not in INSTRUCTIONS:
-        raise unknown("prompt mode", name, INSTRUCTIONS)
-    formats = () if name == "vanilla" else (f"tag_format,kwargs.tag={name}",)
-    return {
-        "method": "vsgrpo",
-        "prompt.template": f"{{prompt}}\n{INSTRUCTIONS[name]}",
-        "reward.functions": ("spatial", *formats),
-    }
-
 
 VSGRPO = Recipe(
     name="vsgrpo",

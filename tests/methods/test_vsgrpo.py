@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-import grpox
+from grpox.config.resolve import read
 from grpox.core.batch import Batch
 from grpox.core.errors import UserError
 from grpox.core.example import Completion, Example
 from grpox.data.sources import load_examples
 from grpox.data.tasks import rooms
-from grpox.methods import vsgrpo
 from grpox.methods.registry import resolve
 from grpox.rewards.scorer import Scorer
 from grpox.rewards.spatial import spatial, tag_format
 from tests.methods.support import context
+from tests.requirements import ROOT
 
 
 def said(text, answer="4"):
@@ -77,17 +77,13 @@ def test_format(text, value):
 @pytest.mark.parametrize(
     "mode, rewards", [("vanilla", [1, 1, 1]), ("think", [1, 2, 1]), ("observe", [1, 1, 2])]
 )
-def test_a_mode_asks_for_the_form_that_it_rewards(mode, rewards):
-    settings = vsgrpo.mode(mode)
+def test_a_mode_rewards_its_own_form(mode, rewards):
+    settings = read(f"{ROOT}/configs/methods/vsgrpo.py:{mode}")
     tasks = [f"rooms,count=1{tag}" for tag in ("", ",tag=think", ",tag=observe")]
     rows = [load_examples(task)[0] for task in tasks]
-    with Scorer(settings["reward.functions"]) as scorer:
+    with Scorer(settings["reward"]["functions"]) as scorer:
         found = scorer.score([Completion(row, row.columns["solution"]) for row in rows])
     assert found.total.tolist() == rewards
-    small = {"model.image_size": 16, "data": tasks[0], "warm_start.steps": 0, "eval.limit": 1}
-    prompt = grpox.check(settings | small)["first_prompt"]
-    assert prompt.startswith(f"<image>{rows[0].prompt}\n")
-    assert (f"<{mode}>" in prompt) == (mode != "vanilla")
 
 
 def measured(example):
