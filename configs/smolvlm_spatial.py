@@ -4,7 +4,7 @@
     grpox train --config configs/smolvlm_spatial.py --config.data.images=blank
 
 The tower is the costly part and runs once for each image, so there are few rooms, with one frame
-and many questions each. docs/images.md has the results.
+and many questions each. docs/studies/vsgrpo.md has the results.
 """
 
 

@@ -1,6 +1,6 @@
 """ToolRL on generated requests for four tools, after a supervised start on the layout.
 
-The reply's opening is prefilled, so the thought is empty. docs/tools.md has the results.
+The reply's opening is prefilled, so the thought is empty. docs/studies/toolrl.md has the results.
 """
 
 

@@ -1,4 +1,4 @@
-"""The demonstrations of docs/shaping.md. They resume, and share each task's GRPO runs.
+"""The demonstrations of docs/studies/shaping.md. They resume, and share each task's GRPO runs.
 
     python experiments/shaping/run.py WORKDIR [PART ...]
 

@@ -4,7 +4,7 @@
 
 An episode is a call, the tool's result and an answer. A few supervised steps teach that layout,
 with an operator that has nothing to do with the request: only the rewards say which is right.
-docs/tools.md has the results.
+docs/studies/toolrl.md has the results.
 """
 
 import itertools

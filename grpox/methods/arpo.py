@@ -161,13 +161,13 @@ ARPO = Recipe(
     finding=Finding(
         "cannot tell",
         "On unseen instances of MiniWoB's pages, with a small policy that reads text.",
-        "arpo.md#against-grpo",
+        "studies/arpo.md#against-grpo",
     ),
     failures=(
         Failure(
             "seen",
             "A policy can learn a small pool of tasks by heart, and gain nothing on others.",
-            "arpo.md#what-this-does-not-show",
+            "studies/arpo.md#what-this-does-not-show",
         ),
         Failure("derived", "Replay does nothing until a task that has been solved is drawn again."),
         Failure("derived", "A task that selection drops never returns, even once it is in reach."),

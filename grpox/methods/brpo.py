@@ -176,7 +176,7 @@ BRPO = Recipe(
         "Beats GRPO on maths at every thinking budget, and under several priors over budgets.",
     ),
     finding=Finding(
-        "cannot tell", "It gains a little when thoughts are cut short.", "rollouts.md#results"
+        "cannot tell", "It gains a little when thoughts are cut short.", "studies/rollouts.md#brpo"
     ),
     failures=(
         Failure(
@@ -184,7 +184,9 @@ BRPO = Recipe(
             "Every thought needs several summaries at every budget, which multiplies the rows.",
         ),
         Failure(
-            "seen", "Its baseline lowers the variance only in late segments.", "rollouts.md#results"
+            "seen",
+            "Its baseline lowers the variance only in late segments.",
+            "studies/rollouts.md#brpo",
         ),
     ),
 )

@@ -180,13 +180,13 @@ CRITIQUE_GRPO = Recipe(
     finding=Finding(
         "cannot tell",
         "Against Dr.GRPO, with critiques that a program writes.",
-        "rollouts.md#results",
+        "studies/rollouts.md#critique-grpo",
     ),
     failures=(
         Failure(
             "seen",
             "A small model makes little use of a critique: another prompt's does almost as well.",
-            "rollouts.md#results",
+            "studies/rollouts.md#critique-grpo",
         ),
         Failure(
             "reported",

@@ -117,7 +117,7 @@ DPO = Recipe(
     finding=Finding(
         "worse",
         "It learns, but less. Pairs were drawn afresh, and its rate was at the search's edge.",
-        "rlhf.md#against-grpo-and-rloo",
+        "studies/critics.md",
     ),
     failures=(
         Failure(

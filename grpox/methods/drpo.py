@@ -155,14 +155,14 @@ DRPO = Recipe(
     finding=Finding(
         "cannot tell",
         "On three small domains it gains nothing visible, and the rarest does worse.",
-        "drpo.md#results",
+        "studies/drpo.md",
     ),
     failures=(
         Failure(
             "seen",
             "With `method.drpo.count_ties=true`, as in the authors' code, the damping does harm "
             "once most groups are tied.",
-            "drpo.md#results",
+            "studies/drpo.md",
         ),
         Failure(
             "derived",

@@ -69,7 +69,7 @@ F_GRPO = Recipe(
     finding=Finding(
         "cannot tell",
         "That is pass@1. It is better in pass@8, and keeps more distinct right answers.",
-        "shaping.md#f-grpo",
+        "studies/shaping.md#f-grpo",
     ),
     failures=(
         Failure(
@@ -80,7 +80,7 @@ F_GRPO = Recipe(
         Failure(
             "seen",
             "That control keeps as much variety, though at a lower pass@1.",
-            "shaping.md#f-grpo",
+            "studies/shaping.md#f-grpo",
         ),
     ),
 )

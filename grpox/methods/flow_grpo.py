@@ -88,7 +88,7 @@ _PUBLISHED = Published(
 _NARROWS = Failure(
     "seen",
     "Samples become less varied as the reward rises.",
-    "flows.md#results",
+    "studies/flow-grpo.md",
 )
 
 FLOW_GRPO = Recipe(
@@ -106,14 +106,14 @@ FLOW_GRPO = Recipe(
     finding=Finding(
         "not compared",
         "A small flow learns to draw the digit asked for, as judged by a second classifier.",
-        "flows.md#results",
+        "studies/flow-grpo.md",
     ),
     failures=(
         _NARROWS,
         Failure(
             "seen",
             "With `method.kl.beta=0`, training collapses at a rate that is otherwise stable.",
-            "flows.md#results",
+            "studies/flow-grpo.md",
         ),
     ),
 )
@@ -140,7 +140,7 @@ FLOW_GRPO_CODE = Recipe(
     finding=Finding(
         "cannot tell",
         "Against `flow_grpo`, about as many digits are judged right, but they look less real.",
-        "flows.md#results",
+        "studies/flow-grpo.md",
     ),
     failures=(_NARROWS,),
 )

@@ -235,12 +235,12 @@ GDEPO = Recipe(
         Failure(
             "seen",
             "Many extra updates lower accuracy, and can collapse a run.",
-            "studies/gdepo.md#open-question-2-overfitting-from-extra-updates",
+            "studies/gdepo.md#overfitting-from-extra-updates",
         ),
         Failure(
             "seen",
             "Hopeless prompts take every round of sampling.",
-            "studies/gdepo.md#open-question-3-the-cost-of-resampling",
+            "studies/gdepo.md#the-cost-of-resampling",
         ),
     ),
 )

@@ -41,7 +41,7 @@ GRPO = Recipe(
         Failure(
             "seen",
             "Entropy and the variety of right answers fall as accuracy rises.",
-            "shaping.md#entropy-gtpo-and-grpo-s",
+            "studies/shaping.md#entropy-gtpo-and-grpo-s",
         ),
         Failure(
             "seen",

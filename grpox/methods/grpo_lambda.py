@@ -91,13 +91,13 @@ GRPO_LAMBDA = Recipe(
     finding=Finding(
         "cannot tell",
         "Answers are clearly shorter. The penalty is our reconstruction.",
-        "shaping.md#length-grpo-lambda-and-grpo-lead",
+        "studies/shaping.md#length-grpo-lambda-and-grpo-lead",
     ),
     failures=(
         Failure(
             "seen",
             "On the longest problems it tends to be less accurate than GRPO.",
-            "shaping.md#length-grpo-lambda-and-grpo-lead",
+            "studies/shaping.md#length-grpo-lambda-and-grpo-lead",
         ),
         Failure(
             "reported",

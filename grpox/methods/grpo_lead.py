@@ -128,13 +128,13 @@ GRPO_LEAD = Recipe(
         "cannot tell",
         "Answers are clearly shorter. Its penalty and weights add nothing visible to the length "
         "term.",
-        "shaping.md#length-grpo-lambda-and-grpo-lead",
+        "studies/shaping.md#length-grpo-lambda-and-grpo-lead",
     ),
     failures=(
         Failure(
             "seen",
             "On the longest problems it tends to be less accurate than GRPO.",
-            "shaping.md#length-grpo-lambda-and-grpo-lead",
+            "studies/shaping.md#length-grpo-lambda-and-grpo-lead",
         ),
         Failure(
             "derived", "An unreadable answer scores above a wrong one, so giving none can pay."

@@ -103,14 +103,14 @@ GTPO = Recipe(
     finding=Finding(
         "cannot tell",
         "Its entropy term has no visible effect, even at a larger weight.",
-        "shaping.md#entropy-gtpo-and-grpo-s",
+        "studies/shaping.md#entropy-gtpo-and-grpo-s",
     ),
     failures=(
         Failure(
             "seen",
             "With `method.gtpo.normalize=per_class`, being right earns nothing, and it does not "
             "learn.",
-            "shaping.md#entropy-gtpo-and-grpo-s",
+            "studies/shaping.md#entropy-gtpo-and-grpo-s",
         ),
         Failure(
             "derived",

@@ -145,13 +145,13 @@ NTHR = Recipe(
     finding=Finding(
         "cannot tell",
         "In a single step, it raises right answers more than GRPO does.",
-        "shaping.md#nthr",
+        "studies/shaping.md#nthr",
     ),
     failures=(
         Failure(
             "seen",
             "It has little to mend where right answers seldom lose probability.",
-            "shaping.md#nthr",
+            "studies/shaping.md#nthr",
         ),
         Failure("derived", "It costs another forward pass, and acts only in mixed groups."),
     ),

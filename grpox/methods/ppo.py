@@ -153,13 +153,13 @@ PPO = Recipe(
     finding=Finding(
         "cannot tell",
         "On short answers the critic buys no accuracy.",
-        "rlhf.md#against-grpo-and-rloo",
+        "studies/critics.md",
     ),
     failures=(
         Failure(
             "seen",
             "The critic nearly doubles a step's time, and adds to its memory.",
-            "rlhf.md#against-grpo-and-rloo",
+            "studies/critics.md",
         ),
         Failure(
             "reported",

@@ -155,14 +155,14 @@ RISKPO = Recipe(
         "worse",
         "It keeps its entropy, but is far behind, on the hardest prompts too. The advantage is "
         "our derivation.",
-        "shaping.md#riskpo",
+        "studies/shaping.md#riskpo",
     ),
     failures=(
         Failure(
             "seen",
             "Its advantages are never positive, and at its defaults it gains nothing. "
             "`method.riskpo.baseline=true` helps.",
-            "shaping.md#riskpo",
+            "studies/shaping.md#riskpo",
         ),
         Failure(
             "derived", "If most bundles score 0, both quantiles are 0 and successes are ignored."

@@ -36,7 +36,7 @@ RLOO = Recipe(
     finding=Finding(
         "cannot tell",
         "On short sums, at about GRPO's cost.",
-        "rlhf.md#against-grpo-and-rloo",
+        "studies/critics.md",
     ),
     failures=(
         Failure(

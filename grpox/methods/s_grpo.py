@@ -134,7 +134,7 @@ S_GRPO = Recipe(
         "worse",
         "Answers are slightly shorter. Its search chose a higher rate than GRPO's, which may be "
         "the cause.",
-        "rollouts.md#results",
+        "studies/rollouts.md#s-grpo",
     ),
     failures=(
         Failure(

@@ -148,13 +148,13 @@ SEED_GRPO = Recipe(
     finding=Finding(
         "cannot tell",
         "It does find the prompts with random labels, but turning them down gains nothing visible.",
-        "shaping.md#seed-grpo",
+        "studies/shaping.md#seed-grpo",
     ),
     failures=(
         Failure(
             "seen",
             "At the default `method.seed_grpo.alpha`, every weight is almost 1.",
-            "shaping.md#seed-grpo",
+            "studies/shaping.md#seed-grpo",
         ),
         Failure(
             "derived",

@@ -155,7 +155,7 @@ SELECTIVE_REHEARSAL = Recipe(
             "seen",
             "It cannot keep a skill that the scorer does not value, since the scorer chooses what "
             "is rehearsed.",
-            "studies/am-sr.md#open-question-helpful-or-harmless",
+            "studies/am-sr.md#helpful-or-harmless",
         ),
         Failure("derived", "Without a verifier, a weak cluster rehearses its best wrong answers."),
     ),

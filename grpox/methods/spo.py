@@ -139,7 +139,7 @@ SPO = Recipe(
     finding=Finding(
         "cannot tell",
         "It blames the first wrong step more often than chance.",
-        "rollouts.md#results",
+        "studies/rollouts.md#spo",
     ),
     failures=(
         Failure(

@@ -186,7 +186,7 @@ SPO_TREE = Recipe(
     finding=Finding(
         "cannot tell",
         "It blames the first wrong step more often than chance.",
-        "rollouts.md#results",
+        "studies/rollouts.md#spo",
     ),
     failures=(
         Failure(

@@ -25,7 +25,7 @@ TOOLRL = Recipe(
     finding=Finding(
         "worse",
         "Slightly behind all-or-nothing rewards on single calls, where neither learns much.",
-        "tools.md#fine-against-all-or-nothing",
+        "studies/toolrl.md#fine-against-all-or-nothing",
     ),
     failures=(
         Failure(

@@ -219,15 +219,19 @@ TRAINING_FREE_GRPO = Recipe(
         "better",
         "Only on a task made for it, where a program writes the lessons. That shows the loop, and "
         "not the paper's self-reflection.",
-        "rollouts.md#results",
+        "studies/rollouts.md#training-free-grpo",
     ),
     failures=(
         Failure(
             "seen",
             "Lessons hardly help a model that has not learnt to follow hints.",
-            "rollouts.md#results",
+            "studies/rollouts.md#training-free-grpo",
         ),
-        Failure("seen", "SmolLM2's one reflection gave no usable edit.", "rollouts.md#on-smollm2"),
+        Failure(
+            "seen",
+            "SmolLM2's one reflection gave no usable edit.",
+            "studies/rollouts.md#on-smollm2",
+        ),
         Failure("derived", "A lesson can hold a training answer, so evaluate on other prompts."),
     ),
 )

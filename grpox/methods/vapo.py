@@ -91,7 +91,7 @@ VAPO = Recipe(
     finding=Finding(
         "cannot tell",
         "Our answers are far shorter than those that it is made for.",
-        "rlhf.md#against-grpo-and-rloo",
+        "studies/critics.md",
     ),
     failures=(
         Failure(
@@ -103,7 +103,7 @@ VAPO = Recipe(
         Failure(
             "seen",
             "The critic nearly doubles a step's time, and adds to its memory.",
-            "rlhf.md#against-grpo-and-rloo",
+            "studies/critics.md",
         ),
     ),
 )

@@ -32,14 +32,14 @@ VSGRPO = Recipe(
         "not compared",
         "The embedded model's reward rises, but no more than with blank images. A very short run "
         "of SmolVLM shows no gain.",
-        "images.md#results",
+        "studies/vsgrpo.md",
     ),
     failures=(
         Failure(
             "seen",
             "Learning the answer that pays best raises the reward without any image. Compare with "
             "`data.images=blank`.",
-            "images.md#results",
+            "studies/vsgrpo.md",
         ),
         Failure("reported", "With `method.kl.beta=0`, training collapses."),
         Failure("reported", "Empty thoughts collect a format reward. Ours needs content in them."),

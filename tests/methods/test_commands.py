@@ -18,7 +18,7 @@ def test_methods_lists_every_name_as_text_and_as_json(capsys):
     riskpo = listed["riskpo"]
     assert riskpo["dimensions"][0] == "exploration" and "ranking" in riskpo["techniques"]
     assert riskpo["published"]["level"] == "claimed" and riskpo["finding"]["verdict"] == "worse"
-    assert riskpo["failures"][0]["page"] == "shaping.md#riskpo"
+    assert riskpo["failures"][0]["page"] == "studies/shaping.md#riskpo"
 
 
 @pytest.mark.parametrize(
