@@ -1,7 +1,7 @@
 """GRPO-lambda on the embedded task.
 
-Its right answers to a prompt all have one length, so nothing gets shorter; docs/shaping.md has a
-task on which it can.
+Its right answers to a prompt all have one length, so nothing gets shorter; on
+configs/padded_sums.py it can.
 """
 
 
