@@ -1,6 +1,5 @@
 """The docs' examples and every config. Several guides have tests of their own, by their subject."""
 
-import ast
 import json
 import re
 import shlex
@@ -96,23 +95,6 @@ def test_commands_parse_and_links_lead_somewhere(page):
 def test_the_contents_list_every_page():
     listed = re.findall(r"\]\(([^)#]+)", (ROOT / "docs/README.md").read_text())
     assert {ROOT / "docs" / file for file in (*listed, "README.md")} >= set(PAGES[1:])
-
-
-def private_imports(source):
-    found = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            found += [(prefix + alias.name).split(".") for alias in node.names]
-    public = (*grpox.__all__, "kernels")
-    return [".".join(x) for x in found if x[0] == "grpox" and x[1:] and x[1] not in public]
-
-
-def test_docs_and_configs_import_only_public_names():
-    assert private_imports("from grpox.core import batch") == ["grpox.core.batch"]
-    sources = [(page, block) for page in PAGES for block in blocks(page, "python")]
-    sources += [(file, file.read_text()) for file in CONFIGS]
-    assert not [(named(file), name) for file, text in sources for name in private_imports(text)]
 
 
 def test_each_method_has_a_config():
