@@ -19,7 +19,7 @@ from tests.requirements import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CONFIGS = sorted(ROOT.glob("configs/**/*.py"))
 ARGUMENTS = {  # Those to try beside a file's default.
-    "configs/bench.py": ("addition", "logic", "stack"),
+    "configs/bench.py": ("addition", "logic", "stack", "sorting", "padded_sums"),
     "configs/sweeps/scoreboard.py": ("padded_sums",),
 }
 

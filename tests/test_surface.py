@@ -20,6 +20,10 @@ def test_nothing_becomes_public_unnoticed():
     assert sorted(surface.current() - surface.released()) == [], "Run python -m tests.surface."
 
 
+def test_an_editor_can_list_the_names():
+    assert set(grpox.__all__) <= set(dir(grpox))
+
+
 def test_a_loss_of_each_kind_is_noticed(monkeypatch):
     parser = main._parser()
     parser._actions[-1].choices["export"]._actions.pop()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from grpox.analysis.settings import defining, differing
+from grpox.analysis.settings import arm_settings, differing
 from grpox.analysis.sweep_folder import Arm, SweepFolder, last_evaluation
 from grpox.core.errors import require, unknown
 from grpox.training.run_folder import RunFolder
@@ -69,7 +69,7 @@ def _loose_arms(runs: Sequence[RunFolder]) -> dict[Path, Arm]:
     settings: dict[str, dict[str, Any]] = {}
     for run in runs:
         record = run.read_record()
-        own, seed = defining(record), record["config"]["seed"]
+        own, seed = arm_settings(record), record["config"]["seed"]
         key = json.dumps(own | {"method": sorted(own["method"].split("+"))}, sort_keys=True)
         settings.setdefault(key, own)
         twin = groups[key].setdefault(seed, run)

@@ -14,7 +14,7 @@ from grpox.analysis.figures import Line, interval_plots, line_chart, templates
 from grpox.analysis.findings import SCORE, Findings
 from grpox.analysis.results import Measure, Result
 from grpox.analysis.samples import Row
-from grpox.analysis.settings import defining, differing
+from grpox.analysis.settings import arm_settings, differing
 from grpox.training.progress import printable
 
 _TRAINING = (
@@ -133,7 +133,7 @@ def _over_seeds(name: str, lines: Sequence[Line]) -> Line:
 
 def _changes(findings: Findings) -> list[Row]:
     """How each arm differs from its baseline, or from the first arm if that has no run."""
-    settings = {name: defining(run.record) for name, (_, run) in findings.first_runs().items()}
+    settings = {name: arm_settings(run.record) for name, (_, run) in findings.first_runs().items()}
     found = []
     for name, own in settings.items():
         other = findings.against.get(name, "")

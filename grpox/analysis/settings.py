@@ -10,7 +10,7 @@ from grpox.config.schema import INCIDENTAL
 _IGNORED = (*INCIDENTAL, "seed", "method.", "model.name", "data.source", "reward.functions")
 
 
-def defining(record: Mapping[str, Any]) -> dict[str, Any]:
+def arm_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """The flat settings that all runs of an arm share. Model and data count by name."""
     flat = defaults() | flatten(record["config"]) | record.get("chosen", {})
     if flat.get("optimizer.horizon") == flat["steps"]:

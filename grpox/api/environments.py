@@ -42,7 +42,9 @@ def open_environment(
     """Makes one instance, and resets it with a row. `stack` closes all instances."""
     functions = [load_object(tool) if isinstance(tool, str) else tool for tool in config.tools]
     pool = Pool(
-        functools.partial(Instance, _factory(config), functions), config.seconds, config.retries
+        functools.partial(Instance, _factory(config), functions),
+        config.timeout_seconds,
+        config.retries,
     )
     stack.callback(pool.close)
     if isinstance(result := pool.call("reset", {0: row_of(example)})[0], Crash):

@@ -86,7 +86,7 @@ class EnvironmentConfig:
     tools: tuple[Any, ...] = setting((), "`--tool`: functions, or each as `FILE.py:NAME`")
     max_turns: int = setting(8, "The most replies in an episode", 1)
     turn_tokens: int | None = setting(None, "Cap on one reply; by default the episode's", 1)
-    seconds: float = setting(60.0, "Limit for one call of the environment", 1e-3, 86_400)
+    timeout_seconds: float = setting(60.0, "Limit for one call of the environment", 1e-3, 86_400)
     retries: int = setting(2, "How often a failed call is tried again on a new instance", 0)
     parallel: int = setting(256, "Episodes at once in each process, a thread each", 1, 4096)
 
@@ -225,7 +225,7 @@ SECTIONS = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is
 INCIDENTAL = (
     *("log.", "eval.", "checkpoint.", "reward.workers", "reward.timeout_seconds", "mesh."),
     *("batch.microbatch_rows", "model.remat", "model.attention", "sampler.cache_gigabytes"),
-    *("environment.seconds", "environment.retries"),
+    *("environment.timeout_seconds", "environment.retries"),
 )
 
 # These replace all other defaults in a fit.

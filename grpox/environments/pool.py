@@ -82,7 +82,7 @@ class Pool:
 
     def _result(self, slot: int, future: Future[Any], deadline: float) -> Any:
         if not wait([future], max(0.0, deadline - time.monotonic())).done:
-            cause = f"It gave no answer in {self._seconds:g} s (environment.seconds)."
+            cause = f"It gave no answer in {self._seconds:g} s (environment.timeout_seconds)."
         elif (error := future.exception()) is None:
             return future.result()
         elif isinstance(error, UserError):

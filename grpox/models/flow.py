@@ -32,7 +32,7 @@ class Flow:
         condition: turns a prompt's text into an array, of the same shape for every prompt.
         decode: turns a final sample into what rewards see. The report draws a result of
             [height, width] or [height, width, 3] as a picture, with 0 for black and 1 for white.
-        trained: a regular expression that is searched for in each variable's path, such as
+        trainable: a regular expression that is searched for in each variable's path, such as
             `params/Dense_0/kernel`. By default Linen's `params` or NNX's `Param`s, or else all.
     """
 
@@ -41,7 +41,7 @@ class Flow:
     shape: tuple[int, ...]
     condition: Callable[[str], Any]
     decode: Callable[[np.ndarray], Any] = np.asarray
-    trained: str | None = None
+    trainable: str | None = None
 
 
 class FlowSource:
@@ -71,10 +71,10 @@ class FlowSource:
                 f"The flow's variable {name} is {weight.dtype}. Give float32, and cast in "
                 "`velocity`.",
             )
-        self.trained = _trained(flow.trained, variables, list(self.weights))
+        self.trained = _trained(flow.trainable, variables, list(self.weights))
         require(
             self.trained,
-            f"No variable of the flow matches trained={flow.trained!r}. It has: "
+            f"No variable of the flow matches trainable={flow.trainable!r}. It has: "
             f"{', '.join(list(self.weights)[:8]) or 'none'}.",
         )
         self.size = sum(weight.size for weight in self.weights.values())
@@ -129,7 +129,7 @@ def _is_float(leaf: Any) -> bool:
 def _trained(pattern: str | None, variables: Any, names: list[str]) -> set[str]:
     """The names that match; by default NNX's `Param`s, or else Linen's `params`, or else all."""
     if pattern is not None:
-        with blaming("pattern `trained`"):
+        with blaming("pattern `trainable`"):
             return set(filter(re.compile(pattern).search, names))
     params = {name for name in names if name.startswith("params/")}
     if nnx := sys.modules.get("flax.nnx"):  # Slow to import, and loaded already if it is in use.

@@ -63,12 +63,14 @@ def tool_format(completion: Completion, step: int, *, schedule: str = "constant"
     return Verdict(float(success if fits else failure))
 
 
-def thought_length(completion: Completion, *, words: int = 512) -> Verdict:
-    """min(words between `<think>` and `</think>` / `words`, 1)."""
-    if words < 1:
-        raise UserError(f"The reward 'thought_length' needs words of 1 or more, not {words}.")
+def thought_length(completion: Completion, *, max_words: int = 512) -> Verdict:
+    """min(words between `<think>` and `</think>` / `max_words`, 1)."""
+    if max_words < 1:
+        raise UserError(
+            f"The reward 'thought_length' needs max_words of 1 or more, not {max_words}."
+        )
     thought, closed, _ = completion.text.partition("<think>")[2].partition("</think>")
-    return Verdict(min(len(thought.split()) / words, 1.0) if closed else 0.0)
+    return Verdict(min(len(thought.split()) / max_words, 1.0) if closed else 0.0)
 
 
 def match(wanted: Sequence[Call], made: Sequence[Call], scoring: str, matching: str) -> float:

@@ -161,7 +161,9 @@ def flaky(failure, every):
 def test_a_crash_or_a_hang_is_retried_and_changes_nothing(hangs, tmp_path):
     release = threading.Event()
     kind, made, closed = flaky(release.wait if hangs else lambda: 1 / 0, 9)
-    run = games.train(tmp_path / "flaky", {"environment": {"name": kind, "seconds": 2}}, steps=1)
+    run = games.train(
+        tmp_path / "flaky", {"environment": {"name": kind, "timeout_seconds": 2}}, steps=1
+    )
     release.set()
     assert support.untimed(run.metrics) == support.untimed(
         games.train(tmp_path / "sound", steps=1).metrics
