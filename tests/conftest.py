@@ -33,6 +33,14 @@ def exempt(record_property):
     return note
 
 
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Unloads them between modules, so that no run has to while a test counts compilations."""
+    from grpox.api import runtime
+
+    runtime.make_room(0.3)
+
+
 def pytest_terminal_summary(terminalreporter):
     for report in terminalreporter.getreports("passed"):
         if reason := dict(report.user_properties).get("exempt"):

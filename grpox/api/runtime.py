@@ -1,6 +1,7 @@
-"""The compilation cache, and advice when memory runs out."""
+"""The caches of compiled programs, and advice when memory runs out."""
 
 import contextlib
+import gc
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +19,19 @@ def start() -> None:
         jax.config.update("jax_compilation_cache_dir", str(home / "grpox" / "compiled"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    make_room()
+
+
+def make_room(most: float = 0.75) -> None:
+    """Unloads compiled programs once the process has this share of the mappings that Linux allows.
+
+    XLA's CPU code takes a few for each kernel, and crashes at the limit, as a long sweep could.
+    """
+    with contextlib.suppress(OSError):
+        used = Path("/proc/self/maps").read_bytes().count(b"\n")
+        if used > most * int(Path("/proc/sys/vm/max_map_count").read_text()):
+            jax.clear_caches()
+            gc.collect()
 
 
 @contextlib.contextmanager
