@@ -39,4 +39,4 @@ def get_sweep(task="sorting"):
         arms["brpo"]["method.brpo.close"] = arms["s_grpo"]["method.early_exits.close"] = "#"
     base = bench(task) | {"token_budget": TOKENS[task], "steps": 1000, "eval.every": 0}
     base |= {"data.domain_column": "difficulty", "checkpoint.every": 0, "log.completions": 0}
-    return {"base": base, "arms": arms, "seeds": 8, "learning_rates": [1e-4, 3e-4, 1e-3]}
+    return {"base": base, "arms": arms, "seeds": 5, "learning_rates": [1e-4, 3e-4, 1e-3]}

@@ -64,11 +64,16 @@ def verdicts(part, column):
     return compare(part["grpo"][column], others)
 
 
+def alone(part, name, column):
+    """One arm against GRPO, with the interval of a single comparison."""
+    return compare(part["grpo"][column], {name: part[name][column]})[name]
+
+
 def differences(part, name, columns):
     for column, digits in columns.items():
-        found = verdicts(part, column)[name]
-        text = f"{found.difference:+z.{digits}f} ± {found.high - found.difference:.{digits}f}"
-        yield text if found.verdict == "cannot tell" else f"**{text}**"
+        own = alone(part, name, column)
+        text = f"{own.difference:+z.{digits}f} ± {own.high - own.difference:.{digits}f}"
+        yield text if verdicts(part, column)[name].verdict == "cannot tell" else f"**{text}**"
 
 
 def means(own, columns):
@@ -140,7 +145,8 @@ def figure(results):
         found, part = verdicts(results[task], "pass@1"), results[task]
         for name, own in found.items():
             place, colour = labels.index(name), colours[own.verdict]
-            axes.plot([own.low, own.high], [place] * 2, color=colour)
+            single = alone(part, name, "pass@1")
+            axes.plot([single.low, single.high], [place] * 2, color=colour)
             axes.plot(own.difference, place, "o", color=colour, markersize=4)
         start = np.mean(part["start"]["pass@1"]) - np.mean(part["grpo"]["pass@1"])
         axes.axvline(0, color="black", linewidth=0.8)

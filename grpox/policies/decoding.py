@@ -116,7 +116,8 @@ def stash(mesh: sharding.AnyMesh, store: Layer, own: Layer, cells: jax.Array) ->
         return whole.at[at, :, : some.shape[2]].set(some)
 
     store, own = _by_shard((store, own), len(cells))
-    return _constrain(mesh, jax.tree.map(lambda *x: flat(jax.vmap(write)(*x, cells)), store, own))
+    written = jax.tree.map(lambda old, new: jax.vmap(write)(old, new, cells), store, own)
+    return _constrain(mesh, jax.tree.map(flat, written))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
