@@ -58,10 +58,14 @@ def record(part, folder):
     RESULTS.write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
+def methods(part):
+    """The arms but GRPO and the controls."""
+    return [name for name in part if name not in ("start", "grpo") and "@" not in name]
+
+
 def verdicts(part, column):
     """Every arm against GRPO. The intervals of one task's column hold together."""
-    others = {name: own[column] for name, own in part.items() if name not in ("start", "grpo")}
-    return compare(part["grpo"][column], others)
+    return compare(part["grpo"][column], {name: part[name][column] for name in methods(part)})
 
 
 def alone(part, name, column):
@@ -69,10 +73,16 @@ def alone(part, name, column):
     return compare(part["grpo"][column], {name: part[name][column]})[name]
 
 
+def difference(part, name, column, digits):
+    own = alone(part, name, column)
+    if part[name][column] == part["grpo"][column]:
+        return "same"
+    return f"{own.difference:+z.{digits}f} ± {own.high - own.difference:.{digits}f}"
+
+
 def differences(part, name, columns):
     for column, digits in columns.items():
-        own = alone(part, name, column)
-        text = f"{own.difference:+z.{digits}f} ± {own.high - own.difference:.{digits}f}"
+        text = difference(part, name, column, digits)
         yield text if verdicts(part, column)[name].verdict == "cannot tell" else f"**{text}**"
 
 
@@ -91,7 +101,7 @@ def table(head, rows):
 
 def dimensions(results):
     """The arms by their primary dimension."""
-    names = [name for name in sorted(results["sorting"]) if name not in ("start", "grpo")]
+    names = sorted(methods(results["sorting"]))
     return {d: [n for n in names if RECIPES[n].dimensions[0] == d] for d in get_args(Dimension)}
 
 
@@ -117,7 +127,14 @@ def blocks(results):
     rows = [["The model", *means(real["start"], REAL_COLUMNS)]]
     rows += [["`grpo`", *means(real["grpo"], REAL_COLUMNS)]]
     rows += [[f"`{n}`", *differences(real, n, REAL_COLUMNS)] for n in verdicts(real, "pass@1")]
+    controls = [
+        [f"`{name}`", title, *(difference(own, n, "pass@1", 1) for n in (name, f"{name}@grpo"))]
+        for title, own in ((title, results[task]) for task, title in TASKS.items())
+        for name in methods(own)
+        if f"{name}@grpo" in own
+    ]
     return {
+        "controls": table(["", "Task", "pass@1 at its own rate", "At GRPO's rate"], controls),
         "baseline": table(head, baseline),
         "board": "\n\n".join(sections),
         "smollm2": table(["", *REAL_COLUMNS], rows),
@@ -145,8 +162,9 @@ def figure(results):
         found, part = verdicts(results[task], "pass@1"), results[task]
         for name, own in found.items():
             place, colour = labels.index(name), colours[own.verdict]
-            single = alone(part, name, "pass@1")
-            axes.plot([single.low, single.high], [place] * 2, color=colour)
+            if part[name]["pass@1"] != part["grpo"]["pass@1"]:
+                single = alone(part, name, "pass@1")
+                axes.plot([single.low, single.high], [place] * 2, color=colour)
             axes.plot(own.difference, place, "o", color=colour, markersize=4)
         start = np.mean(part["start"]["pass@1"]) - np.mean(part["grpo"]["pass@1"])
         axes.axvline(0, color="black", linewidth=0.8)

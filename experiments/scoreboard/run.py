@@ -10,6 +10,7 @@ from pathlib import Path
 import board
 
 import grpox
+from grpox.analysis.sweep_folder import SweepFolder
 from grpox.config.resolve import run_file
 
 SWEEPS = Path(__file__).resolve().parents[2] / "configs/sweeps"
@@ -48,11 +49,28 @@ def sweep_of(part, folder):
     return spec
 
 
+def with_controls(spec, folder):
+    """Adds each arm whose search chose a higher rate than GRPO's again, at GRPO's."""
+    searched = (arm for arm in SweepFolder(folder).arms() if arm.search)
+    rates = {arm.name: max(arm.search, key=arm.search.get) for arm in searched}
+    same = {"optimizer.learning_rate": rates["grpo"]}
+    higher = [name for name, rate in rates.items() if rate > rates["grpo"]]
+    return spec | {"arms": spec["arms"] | {f"{n}@grpo": spec["arms"][n] | same for n in higher}}
+
+
+def finish(spec, folder):
+    found = grpox.sweep(spec, workdir=folder)
+    if found.failures:
+        sys.exit(found.summary())
+
+
 if __name__ == "__main__":
     for part in sys.argv[2:] or (*TASKS, "smollm2"):
         folder = Path(sys.argv[1], part).resolve()
-        found = grpox.sweep(sweep_of(part, folder), workdir=folder)
-        if found.failures:
-            sys.exit(found.summary())
+        spec = sweep_of(part, folder)
+        if part in TASKS:
+            finish(spec | {"seeds": 0}, folder)
+            spec = with_controls(spec, folder)
+        finish(spec, folder)
         board.record(part, folder)
     board.publish()

@@ -176,7 +176,9 @@ BRPO = Recipe(
         "Beats GRPO on maths at every thinking budget, and under several priors over budgets.",
     ),
     finding=Finding(
-        "cannot tell", "It gains a little when thoughts are cut short.", "studies/rollouts.md#brpo"
+        "worse",
+        "On both tasks of the scoreboard. It gains a little only when thoughts are cut short.",
+        "scoreboard.md",
     ),
     failures=(
         Failure(

@@ -8,7 +8,7 @@ from grpox.kernels import surrogates
 from grpox.methods.checks import check_setting
 from grpox.methods.parts import Average
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, NEEDS_UPDATES, Failure, Published
+from grpox.methods.record import LIKE_GRPO, NEEDS_UPDATES, Failure, Published
 
 
 class Cispo(Surrogate):
@@ -41,7 +41,7 @@ CISPO = Recipe(
         "them.",
         others="arXiv:2510.13786 finds it well ahead of DAPO's loss, and slightly ahead of GSPO.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         NEEDS_UPDATES,
         Failure(

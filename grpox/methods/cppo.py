@@ -10,7 +10,7 @@ from grpox.core.batch import Batch
 from grpox.core.parts import Collector, Metrics, Part, Rollouts, Schedule
 from grpox.methods.checks import check_setting
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, Failure, Published
+from grpox.methods.record import LIKE_GRPO, Failure, Published
 
 
 def prune(sizes: np.ndarray, rows: np.ndarray, rate: float) -> np.ndarray:
@@ -73,7 +73,7 @@ CPPO = Recipe(
         "Trains up to 7.98 times as fast as GRPO on GSM8K, and 3.48 times on MATH, with no loss "
         "of accuracy (version 2).",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure(
             "derived",

@@ -12,7 +12,7 @@ from grpox.kernels.statistics import mean, share, widen
 from grpox.methods.checks import check_not_negative, check_setting
 from grpox.methods.parts import Average, Clip
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, NEEDS_UPDATES, Failure, Finding, Published
+from grpox.methods.record import LIKE_GRPO, NEEDS_UPDATES, Failure, Finding, Published
 
 
 def is_mixed(correct: np.ndarray, valid: np.ndarray) -> np.ndarray:
@@ -125,12 +125,12 @@ DYNAMIC_SAMPLING = Recipe(
         "paper",
         "Added last in DAPO's ablation, it takes Qwen2.5-32B from 42 to 50 on AIME 2024.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure(
             "seen",
             "It samples far more tokens than GRPO for the same updates.",
-            "results.md#every-method-learns",
+            "scoreboard.md",
         ),
         Failure(
             "derived",
@@ -156,7 +156,7 @@ OVERLONG_PENALTY = Recipe(
         "paper",
         "In DAPO's cumulative ablation, it takes Qwen2.5-32B from 38 to 41 on AIME 2024.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure(
             "derived",
@@ -181,7 +181,7 @@ OVERLONG_FILTER = Recipe(
         "Added first in DAPO's ablation, it takes Qwen2.5-32B from 30 to 36 on AIME 2024. The "
         "authors' repository says that their best run did not use it.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure(
             "derived",

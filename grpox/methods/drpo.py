@@ -160,6 +160,11 @@ DRPO = Recipe(
     failures=(
         Failure(
             "seen",
+            "With difficulties as its domains, it learns sorting far more slowly than GRPO.",
+            "scoreboard.md",
+        ),
+        Failure(
+            "seen",
             "With `method.drpo.count_ties=true`, as in the authors' code, the damping does harm "
             "once most groups are tied.",
             "studies/drpo.md",

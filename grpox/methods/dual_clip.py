@@ -6,7 +6,7 @@ from grpox.core.parts import Metrics, Modifier, Part, Surrogate, Tokens
 from grpox.kernels import surrogates
 from grpox.methods.checks import check_setting
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, NEEDS_UPDATES, Published
+from grpox.methods.record import LIKE_GRPO, NEEDS_UPDATES, Published
 
 
 class DualClip(Modifier):
@@ -42,6 +42,6 @@ DUAL_CLIP = Recipe(
         "abstract",
         "One of several parts of an agent that beats professionals in the game Honor of Kings.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(NEEDS_UPDATES,),
 )

@@ -228,6 +228,11 @@ GDEPO = Recipe(
     failures=(
         Failure(
             "seen",
+            "On sorting, it gains almost nothing within a short budget of tokens.",
+            "scoreboard.md",
+        ),
+        Failure(
+            "seen",
             "With a reward that favours short answers even if wrong, it can collapse to empty "
             "answers. `method.gdepo_advantage.floor=0.5` prevented that here.",
             "studies/gdepo.md#the-length-score",

@@ -10,7 +10,7 @@ from grpox.core.parts import Context, Metrics, Need, Part, Transform
 from grpox.kernels.advantages import advantages
 from grpox.methods.checks import check_not_negative
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, Failure, Published
+from grpox.methods.record import LIKE_GRPO, Failure, Published
 
 
 def decoupled_advantages(
@@ -57,7 +57,7 @@ GDPO = Recipe(
         "secondary",
         "Beats GRPO with several rewards on tool calls, maths and code, by up to 6.3% on AIME.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure(
             "derived",

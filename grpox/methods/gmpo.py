@@ -6,7 +6,7 @@ from grpox.kernels import surrogates
 from grpox.methods.checks import check_setting
 from grpox.methods.parts import Average, ImportanceRatio, clip_metrics
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, NEEDS_UPDATES, Published
+from grpox.methods.record import NEEDS_UPDATES, Finding, Published
 
 
 class Gmpo(Surrogate):
@@ -44,6 +44,10 @@ GMPO = Recipe(
     published=Published(
         "compared", "abstract", "At 7B, mean pass@1 on maths benchmarks is up to 4.1% above GRPO's."
     ),
-    finding=LEARNS,
+    finding=Finding(
+        "cannot tell",
+        "At GRPO's rate. On one task its search chose a rate at which it is far worse.",
+        "scoreboard.md#reading-the-losses",
+    ),
     failures=(NEEDS_UPDATES,),
 )

@@ -89,9 +89,9 @@ GRPO_LAMBDA = Recipe(
         "The abstract does not say against what.",
     ),
     finding=Finding(
-        "cannot tell",
-        "Answers are clearly shorter. The penalty is our reconstruction.",
-        "studies/shaping.md#length-grpo-lambda-and-grpo-lead",
+        "better",
+        "Slightly, on one of two tasks, with shorter answers. The penalty is our reconstruction.",
+        "scoreboard.md",
     ),
     failures=(
         Failure(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from grpox.core.parts import Stage
 from grpox.methods.parts import Average, Clip, ImportanceRatio, Updates
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, Failure, Finding, Published
+from grpox.methods.record import LIKE_GRPO, Failure, Finding, Published
 
 _SHARED = (Updates(minibatches=4), Clip(eps_low=3e-4, eps_high=4e-4), Average(mode="sequence_mean"))
 
@@ -51,7 +51,7 @@ GSPO_TOKEN = replace(
         "It equals GSPO where a completion has one advantage. We know of no experiment with "
         "per-token advantages.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure("derived", "It shares GSPO's narrow clip, and so the ways in which `gspo` fails."),
     ),

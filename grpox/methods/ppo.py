@@ -151,9 +151,7 @@ PPO = Recipe(
         "finds it behind RLOO.",
     ),
     finding=Finding(
-        "cannot tell",
-        "On short answers the critic buys no accuracy.",
-        "studies/critics.md",
+        "better", "Slightly, on one of two tasks, for nearly twice the CPU time.", "scoreboard.md"
     ),
     failures=(
         Failure(

@@ -100,9 +100,7 @@ class Failure:
     page: str = ""
 
 
-LEARNS = Finding(
-    "not compared", "It learns the embedded task, in one seed.", "results.md#every-method-learns"
-)
+LIKE_GRPO = Finding("cannot tell", "On both tasks of the scoreboard.", "scoreboard.md")
 NEEDS_UPDATES = Failure(
     "derived",
     "With one update per batch every ratio is 1, so its clip or gate never acts. Raise "

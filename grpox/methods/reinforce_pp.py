@@ -6,7 +6,7 @@ from grpox.core.parts import Stage
 from grpox.methods.kl import KlLoss, KlReward
 from grpox.methods.parts import Advantage, Average
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, Failure, Published
+from grpox.methods.record import LIKE_GRPO, Failure, Published
 
 _WHITEN = Advantage(
     baseline="batch_mean", scale="residual_std", ddof=0, eps=0.0, min_std=1e-4, level="token"
@@ -33,7 +33,7 @@ REINFORCE_PP = Recipe(
         "abstract",
         "More stable and better than other critic-free methods, in general RLHF (version 9).",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure(
             "derived",

@@ -5,7 +5,7 @@ from grpox.core.parts import Metrics, Part, Surrogate, Tokens
 from grpox.kernels import surrogates
 from grpox.methods.checks import check_setting
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, NEEDS_UPDATES, Published
+from grpox.methods.record import LIKE_GRPO, NEEDS_UPDATES, Published
 
 
 class Sapo(Surrogate):
@@ -40,6 +40,6 @@ SAPO = Recipe(
         "More stable, and higher in pass@1 on maths at a like budget, where it is set against "
         "GRPO and GSPO. It also trained Qwen3-VL.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(NEEDS_UPDATES,),
 )

@@ -9,7 +9,7 @@ from grpox.core.parts import Metrics, Modifier, Need, Part, Tokens
 from grpox.kernels import ratios
 from grpox.methods.checks import check_setting
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, Failure, Published
+from grpox.methods.record import LIKE_GRPO, Failure, Published
 
 
 class Tis(Modifier):
@@ -50,12 +50,12 @@ TIS = Recipe(
         "secondary",
         "We follow the option of two libraries, and have read no experiment that tests it.",
     ),
-    finding=LEARNS,
+    finding=LIKE_GRPO,
     failures=(
         Failure(
             "seen",
             "It changes nothing where sampler and trainer agree, as in float32.",
-            "results.md#every-method-learns",
+            "scoreboard.md",
         ),
         Failure("derived", "The cap biases the gradient where the gap is large."),
     ),

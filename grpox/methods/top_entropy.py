@@ -6,7 +6,7 @@ from grpox.core.parts import Part, TokenMask
 from grpox.kernels.statistics import quantile
 from grpox.methods.checks import check_setting
 from grpox.methods.recipe import Recipe
-from grpox.methods.record import LEARNS, Failure, Published
+from grpox.methods.record import Failure, Finding, Published
 
 
 class TopEntropy(TokenMask):
@@ -46,12 +46,12 @@ TOP_ENTROPY = Recipe(
         "Against training on all tokens, AIME 2025 gains 11.0 points on Qwen3-32B and 4.8 on 14B, "
         "and is level on 8B.",
     ),
-    finding=LEARNS,
+    finding=Finding("worse", "On both tasks of the scoreboard, in short runs.", "scoreboard.md"),
     failures=(
         Failure(
             "seen",
-            "It learns far more slowly than GRPO on a small model, in one seed.",
-            "results.md#every-method-learns",
+            "It learns far more slowly than GRPO on a small model.",
+            "scoreboard.md",
         ),
         Failure("reported", "The smaller the model, the smaller the gain."),
     ),

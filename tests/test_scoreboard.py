@@ -1,0 +1,43 @@
+"""The scoreboard's page against its results, and its arms against the methods."""
+
+import json
+import runpy
+
+from grpox.config.sweep import read_sweep
+from grpox.methods.record import LIKE_GRPO
+from grpox.methods.registry import RECIPES
+from tests.requirements import ROOT
+
+board = runpy.run_path(str(ROOT / "experiments/scoreboard/board.py"))
+RESULTS = json.loads(board["RESULTS"].read_text())
+VERDICTS = [board["verdicts"](RESULTS[task], "pass@1") for task in board["TASKS"]]
+
+
+def named(*verdicts):
+    """The methods with these verdicts on the two tasks, in either order."""
+    both = {name: sorted(own[name].verdict for own in VERDICTS) for name in VERDICTS[0]}
+    return {name for name, own in both.items() if own == sorted(verdicts)}
+
+
+def test_the_tables_are_current():
+    page = board["PAGE"].read_text()
+    assert board["refresh"](page) == page
+
+
+def test_every_text_method_has_five_seeds_at_the_budget():
+    wanted = set(RECIPES) - {"flow_grpo", "flow_grpo_code", "toolrl", "vsgrpo"}
+    for task in board["TASKS"]:
+        arms = read_sweep(f"{ROOT}/configs/sweeps/scoreboard.py:{task}", {}).arms
+        assert {arm.name for arm in arms} == wanted - {"advantage_model"}
+        for tokens in (RESULTS[task][name]["Tokens"] for name in wanted):
+            assert len(tokens) == 5 and min(tokens) >= arms[0].settings["token_budget"]
+
+
+def test_the_findings_in_words_are_those_of_the_results():
+    assert not named("better", "better")
+    assert named("better", "cannot tell") == {"grpo_lambda", "ppo"}
+    assert named("worse", "worse") == {"brpo", "top_entropy", "training_free_grpo"}
+    assert len(named("worse", "cannot tell")) == 6
+    assert len(named("cannot tell", "cannot tell")) == 31
+    level = {name for name, recipe in RECIPES.items() if recipe.finding == LIKE_GRPO}
+    assert level and level <= named("cannot tell", "cannot tell")
