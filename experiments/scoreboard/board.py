@@ -169,12 +169,13 @@ def figure(results):
         start = np.mean(part["start"]["pass@1"]) - np.mean(part["grpo"]["pass@1"])
         axes.axvline(0, color="black", linewidth=0.8)
         axes.axvline(start, color="black", linewidth=0.8, linestyle=":")
-        axes.set(title=title, xlabel="pass@1 against GRPO, in points (dotted: the start)")
+        axes.set_title(title)
         axes.set_yticks(range(len(labels)), labels, fontsize=8)
         axes.set_ylim(len(labels), -1)
         axes.spines[["top", "right"]].set_visible(False)
         for label in axes.get_yticklabels():
             label.set_fontweight("normal" if label.get_text() in found else "bold")
+    page.supxlabel("pass@1 against GRPO, in points (dotted: the warm start)", fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "grpox"}):
         page.savefig(HERE / "figure.svg", metadata={"Date": None})
 
