@@ -87,7 +87,8 @@ def test_a_resumed_fit_is_exact_and_another_mesh_agrees(tmp_path):
 @pytest.mark.parametrize("setting", [{"model.lora_rank": 2}, {"scorer.freeze": True}])
 def test_a_frozen_checkpoint_is_named_and_not_copied(setting, tmp_path):
     base = support.save_checkpoint(tmp_path / "base")
-    settings = setting | {"model": base, "eval.data": support.PREFERENCES, "steps": None}
+    model = {"name": base, "dtype": "float32"}  # That of a scorer outside a run.
+    settings = setting | {"model": model, "eval.data": support.PREFERENCES, "steps": None}
     given = {k: v for k, v in (support.QUICK_FIT | settings).items() if v is not None}
     run = grpox.fit(given, workdir=tmp_path / "fit")
     assert len(run.metrics) == 3  # One pass: 12 rows in steps of 4.
