@@ -41,9 +41,11 @@ def test_pitfall_10_11_14_sampler_trainer_and_reference_agree(temperature):
     samples = TokenSampler(policy, weights)(PROMPTS, 4, Sampling(16, temperature), KEY)
     batch = as_batch(samples)
 
-    table = reference.log_softmax(
-        policy.decoder.arch, weights, PROMPTS, samples.tokens, temperature
-    )
+    with jax.enable_x64():  # In float32 the reference's own rounding takes most of the tolerance.
+        exact = {name: np.asarray(array, np.float64) for name, array in weights.items()}
+        table = np.asarray(
+            reference.log_softmax(policy.decoder.arch, exact, PROMPTS, samples.tokens, temperature)
+        )
     plain = np.take_along_axis(table, samples.tokens[..., None], -1)[..., 0] * batch.loss_mask
     np.testing.assert_allclose(samples.logps, plain, atol=1e-4)
     np.testing.assert_allclose(
