@@ -65,7 +65,7 @@ setup(
             "miniwob>=1.1,<2",
             "selenium>=4.51",
         ],
-        "lint": ["ruff==0.17.8", "mypy==2.5.0", "build"],
+        "lint": ["ruff==0.17.8", "mypy==2.5.0"],
         "parity": ["torch==2.13.0", "trl==1.20.0", "peft>=0.22"],
     },
     entry_points={"console_scripts": ["grpox = grpox.cli.main:main"]},
