@@ -13,6 +13,7 @@ from grpox.core.parts import Collector, Critic, Need, Part, Schedule, Stage, Sur
 from grpox.core.user_calls import calling, describe_failure
 from grpox.data.examples import Examples
 from grpox.methods.catalog import registry
+from grpox.methods.shared.length_bias import length_cautions
 from grpox.methods.tis import Tis
 from grpox.runtime.user_code import load_object, names_file
 from grpox.training.optimizer import Optimizer
@@ -44,6 +45,9 @@ def make_method(config: Config, warn: Warn) -> Method:
             )
     for part in method.active(Part):
         for caution in part.cautions():
+            warn(caution)
+    if config.model.flow is None:  # A flow's paths all have one length.
+        for caution in length_cautions(method):
             warn(caution)
     return method
 

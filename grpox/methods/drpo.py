@@ -5,9 +5,10 @@ has a temperature T, which grows with its size and its mean reward. s is the adv
 earlier part has given a row.
 """
 
+import collections
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +16,10 @@ import numpy as np
 from grpox.core.arrays import Array
 from grpox.core.batch import Batch
 from grpox.core.errors import UserError, require
-from grpox.core.parts import Collector, Context, Metrics, Need, Rollouts, Stage, Transform
+from grpox.core.parts import Collector, Context, Metrics, Need, Part, Rollouts, Stage, Transform
 from grpox.kernels import kl
 from grpox.kernels.statistics import divide, mean, quantile, std
+from grpox.methods.shared.checks import check_not_negative
 from grpox.methods.shared.clusters import k_means
 from grpox.methods.shared.outcomes import by_group
 from grpox.methods.shared.recipe import Recipe
@@ -29,6 +31,7 @@ _MOST_CLUSTERS = 10
 _ELBOW = 0.1
 _DAMPED_QUANTILE = 0.75
 _SMALLEST_WEIGHT = 1e-30  # Its product with an advantage must not round to 0.
+_SMALL_DOMAIN = _MOST_CLUSTERS  # With fewer prompts than this, each may be a cluster of its own.
 
 
 def inverse_temperatures(means: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -39,6 +42,12 @@ def inverse_temperatures(means: np.ndarray, labels: np.ndarray) -> np.ndarray:
     counts = np.bincount(labels)[labels]
     mu = np.bincount(labels, means)[labels] / counts
     return (mu > 0) / np.maximum(np.sqrt(counts) * mu, _EPS)
+
+
+def mean_over_clusters(means: np.ndarray, clusters: np.ndarray) -> float:
+    """A domain's mean reward, in which each cluster's mean weighs 1 / the cluster's size."""
+    _, labels, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    return float(np.average(np.bincount(labels, means) / sizes, weights=1 / sizes))
 
 
 def elbow_clusters(vectors: np.ndarray) -> np.ndarray:
@@ -79,6 +88,10 @@ class Drpo(Transform, Collector):
         damping: False leaves out m, which is also 1 in a method without a reference policy.
         count_ties: q also counts rows whose s is 0, as in the authors' code. Once those are three
             in four, q is eps, and advantages go by 1 / KL alone.
+        history: how many of the latest prompts of earlier steps count in the sizes, means and
+            clusters, beside the batch. The paper counts none, and the authors' code counts all.
+        domain_mean: a domain's mean reward is over its `prompts`, as in the paper, or over its
+            `clusters`, each weighted by 1 / its size, as in the authors' code.
     """
 
     stage = Stage.REWEIGHT
@@ -87,6 +100,11 @@ class Drpo(Transform, Collector):
     clusters: bool = True
     damping: bool = True
     count_ties: bool = False
+    history: int = 0
+    domain_mean: Literal["prompts", "clusters"] = "prompts"
+
+    def check(self, others: tuple[Part, ...]) -> None:
+        check_not_negative(self, "history")
 
     def needs_beside(self, needs: set[Need]) -> set[Need]:
         has_reference = Need.REFERENCE in needs or Need.EXACT_KL in needs
@@ -109,8 +127,11 @@ class Drpo(Transform, Collector):
             )
         weights = np.zeros(len(rewards), np.float32)
         if len(groups):
-            labels = np.unique([domain or "" for domain in domains], return_inverse=True)[1]
-            exact = self._weights(rewards[groups], labels)
+            names = [domain or "" for domain in domains]
+            counted_rewards, counted_names = self._with_history(rewards[groups], names, rollouts)
+            self._warn_of_small_domains(counted_names, len(groups), rollouts)
+            labels = np.unique(counted_names, return_inverse=True)[1]
+            exact = self._weights(counted_rewards, labels)[-len(groups) :]
             require(
                 not ((exact > 0) & (exact < _SMALLEST_WEIGHT)).any(),
                 f"{self.name} divides by mean rewards, and with a reward of "
@@ -138,17 +159,47 @@ class Drpo(Transform, Collector):
         normalized = divide(scaled, std(scaled, mask, None, ddof=1))
         return batch.replace(advantages=normalized), state, metrics
 
+    def _with_history(
+        self, rewards: np.ndarray, domains: list[str], rollouts: Rollouts
+    ) -> tuple[np.ndarray, list[str]]:
+        """The remembered prompts' rewards and domains, followed by these. It remembers these."""
+        if not self.history:
+            return rewards, domains
+        earlier = rollouts.memory.get(self.name, {"rewards": [], "domains": []})
+        rewards = np.vstack([*np.array(earlier["rewards"], float), rewards])  # None becomes NaN.
+        domains = [*earlier["domains"], *domains]
+        latest = rewards[-self.history :]
+        rollouts.memory[self.name] = {
+            "rewards": np.where(np.isnan(latest), None, latest).tolist(),
+            "domains": domains[-self.history :],
+        }
+        return rewards, domains
+
+    def _warn_of_small_domains(self, domains: list[str], new: int, rollouts: Rollouts) -> None:
+        """Warns once the history is full. `new` of the counted prompts are this batch's."""
+        sizes = collections.Counter(domains)
+        is_history_full = len(domains) - new >= self.history
+        if is_history_full and len(sizes) > 1 and min(sizes.values()) < _SMALL_DOMAIN:
+            rollouts.warn(
+                f"{self.name} counted fewer than {_SMALL_DOMAIN} prompts in some domain, so one "
+                "prompt can take most of an update. Raise batch.prompts, or count earlier prompts "
+                f"too by raising method.{self.name}.history."
+            )
+
     def _weights(self, rewards: np.ndarray, domains: np.ndarray) -> np.ndarray:
         """[n] 1 / (T_g T_c). In a prompt's vector, its mean stands in for a missing reward."""
         means = np.nanmean(rewards, -1)
         vectors = np.sort(np.where(np.isnan(rewards), means[:, None], rewards))
-        weights = inverse_temperatures(means, domains)
-        if self.clusters:
+        domain_means, cluster_weights = means.copy(), np.ones(len(means))
+        if self.clusters or self.domain_mean == "clusters":
             for domain in np.unique(domains):
                 members = domains == domain
                 clusters = elbow_clusters(vectors[members])
-                weights[members] *= inverse_temperatures(means[members], clusters)
-        return weights
+                if self.clusters:
+                    cluster_weights[members] = inverse_temperatures(means[members], clusters)
+                if self.domain_mean == "clusters":
+                    domain_means[members] = mean_over_clusters(means[members], clusters)
+        return inverse_temperatures(domain_means, domains) * cluster_weights
 
 
 def _inertia(vectors: np.ndarray, labels: np.ndarray) -> float:

@@ -32,6 +32,8 @@ from grpox.methods.shared.checks import check_not_negative, check_setting
 from grpox.methods.shared.outcomes import comparable
 from grpox.methods.shared.recipe import Recipe
 
+LengthForm = Literal["signed", "cosine"]
+
 ROUNDS = "rounds"  # In `Batch.extras`: [P] the rounds of sampling that each group took.
 
 
@@ -60,13 +62,24 @@ def length_score(lengths: Array, correct: Array, finished: Array, *, cap: int) -
     return jnp.where(correct, size, jnp.where(finished, -size, -1))
 
 
-def auxiliary_scores(batch: Batch, length_weight: float) -> Array:
-    """[P, G] S: the weighted mean of `length_score` and the rewards of role "auxiliary"."""
+def cosine_score(lengths: Array, *, cap: int) -> Array:
+    """cos(pi T / cap): best when short, whether right or wrong.
+
+    The paper's length reward is a cosine of the length alone. It gives no formula; this is ours.
+    """
+    return jnp.cos(jnp.pi * widen(lengths) / cap)
+
+
+def auxiliary_scores(batch: Batch, length_weight: float, form: LengthForm = "signed") -> Array:
+    """[P, G] S: the weighted mean of a length score and the rewards of role "auxiliary"."""
     is_auxiliary = np.array([role == "auxiliary" for role in batch.reward_roles])
     weights = jnp.where(is_auxiliary, batch.reward_weights, 0)
     summed = jnp.where(is_auxiliary & ~jnp.isnan(batch.scores), batch.scores * weights, 0).sum(-1)
     cap = batch.tokens.shape[-1]
-    length = length_score(batch.lengths, batch.correct == 1, batch.finished, cap=cap)
+    if form == "cosine":
+        length = cosine_score(batch.lengths, cap=cap)
+    else:
+        length = length_score(batch.lengths, batch.correct == 1, batch.finished, cap=cap)
     return divide(summed + length_weight * length, jnp.abs(weights).sum() + length_weight)
 
 
@@ -117,10 +130,12 @@ class GdepoAdvantage(Transform):
         enabled: if false, every group gets the z-score.
         tau: the highest pass rate that takes the equal-right branch.
         floor: the least |A| in that branch.
-        length_weight: the weight in S of `length_score`, beside the auxiliary rewards.
+        length_weight: the weight in S of the length score, beside the auxiliary rewards.
         high: the z-score is of alpha * l + S (`composite`), or of S alone as printed (`aux_only`).
         alpha: the weight of the label l, which is +1 or -1.
         eps: added to the z-score's sample std.
+        length: `cosine` favours short answers, as the paper does. `signed`, which is ours, reverses
+            the order among the wrong ones.
     """
 
     reads_rewards = False
@@ -131,18 +146,23 @@ class GdepoAdvantage(Transform):
     high: Literal["composite", "aux_only"] = "composite"
     alpha: float = 1.0
     eps: float = 1e-6
+    length: LengthForm = "signed"
 
     def needs(self) -> set[Need]:
         return {Need.CORRECTNESS} if self.enabled else {Need.CORRECTNESS, Need.GROUP}
 
     def cautions(self) -> list[str]:
-        if self.floor or self.length_weight or not self.enabled:
+        spares_long_failures = self.length == "signed" and self.length_weight > 0
+        if self.floor or spares_long_failures or not self.enabled:
             return []
         return [
             "With a reward that favours short answers even if wrong, such as cosine_length, the "
             "equal-right advantage can collapse a run to empty answers, as on the embedded task. "
             f"--config.method.{self.name}.floor=0.5, not in the paper, prevents that there."
         ]
+
+    def is_centred(self) -> bool:
+        return not self.enabled
 
     def group_relative(self) -> bool:
         return True
@@ -160,7 +180,7 @@ class GdepoAdvantage(Transform):
             "reward the role 'correctness', 'auxiliary' or 'logged'.",
         )
         rows = comparable(batch.scored & ~jnp.isnan(batch.correct), batch.valid)
-        scores = auxiliary_scores(batch, self.length_weight)
+        scores = auxiliary_scores(batch, self.length_weight, self.length)
         right = batch.correct == 1
         # The margin keeps c = tau in this branch, whichever way each is rounded.
         hard = self.enabled & (mean(right, rows) <= self.tau + 1e-6)

@@ -61,6 +61,10 @@ class Advantage(Transform):
             needs.add(Need.LENGTHS)
         return needs
 
+    def is_centred(self) -> bool:
+        """Whether the advantages have a mean of 0."""
+        return self.baseline != "none"
+
     def check(self, others: tuple[Part, ...]) -> None:
         check_setting(self, "ddof", self.ddof in (0, 1), "0 or 1")
         check_not_negative(self, "eps", "min_std")

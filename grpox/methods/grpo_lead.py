@@ -1,15 +1,19 @@
 """GRPO-LEAD: a reward for brevity, a penalty for wrong answers, and weights by difficulty."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from grpox.core.arrays import Array, Scalar, array_module
 from grpox.core.batch import Batch
-from grpox.core.parts import Context, Metrics, Need, Part, Stage, Transform
+from grpox.core.parts import Collector, Context, Metrics, Need, Part, Rollouts, Stage, Transform
 from grpox.kernels.advantages import advantages
 from grpox.kernels.statistics import mean, share
+from grpox.methods.grpo import Average
 from grpox.methods.shared import outcomes
 from grpox.methods.shared.checks import (
     check_not_negative,
@@ -17,6 +21,27 @@ from grpox.methods.shared.checks import (
     check_setting,
 )
 from grpox.methods.shared.recipe import Recipe
+
+LOOPS = "loops"  # In `Batch.extras`: [P, G] unreadable completions that are caught in a loop.
+# From the authors' code.
+_LONGEST_PHRASE = 30
+_LOOP_REPEATS = 10
+_LOOP_CHARACTERS = 120
+
+
+def is_loop(text: str) -> bool:
+    """Whether a phrase of up to 30 words comes 10 times in a row, or a word has 120 characters.
+
+    As in the authors' code, phrases of n words start at every nth word of the text.
+    """
+    words = text.split()
+    if any(len(word) >= _LOOP_CHARACTERS for word in words):
+        return True
+    for size in range(1, min(_LONGEST_PHRASE, len(words) // _LOOP_REPEATS) + 1):
+        phrases = (words[start : start + size] for start in range(0, len(words), size))
+        if any(len(list(run)) >= _LOOP_REPEATS for _, run in itertools.groupby(phrases)):
+            return True
+    return False
 
 
 def length_rewards(lengths: Array, right: Array, alpha: Scalar) -> Array:
@@ -29,13 +54,16 @@ def logistic_weights(x: Array, *, low: float, high: float, midpoint: float, slop
     return low + (high - low) * jax.nn.sigmoid(slope * (midpoint - x))
 
 
-class LeadReward(Transform):
+class LeadReward(Transform, Collector):
     """Pays a right answer exp(-alpha z) for its length, and drops groups that have none.
+
+    As a collector it reads the text of the unreadable completions, to find those that loop.
 
     Attributes:
         wrong: the reward of a wrong answer.
         unreadable: that of a completion in which a built-in verifier finds no answer.
         min_length: length counts only if a group's three shortest completions average more.
+        looping: the reward of an unreadable completion that loops. None gives it `unreadable`.
     """
 
     stage = Stage.SHAPE
@@ -43,14 +71,25 @@ class LeadReward(Transform):
     wrong: float = -1.0
     unreadable: float = 0.0
     min_length: float = 0.0
+    looping: float | None = -2.0
 
     def needs(self) -> set[Need]:
         return {Need.GROUP, Need.CORRECTNESS, Need.LENGTHS}
 
     def check(self, others: tuple[Part, ...]) -> None:
         check_not_negative(self, "alpha", "min_length")
-        for name in ("wrong", "unreadable"):
-            check_setting(self, name, getattr(self, name) <= 0, "at most 0")
+        for name in ("wrong", "unreadable", "looping"):
+            check_setting(self, name, (getattr(self, name) or 0) <= 0, "at most 0")
+
+    def collect(self, count: int, inner: Callable[[int], Batch], rollouts: Rollouts) -> Batch:
+        batch = inner(count)
+        if self.looping is None:
+            return batch
+        loops = np.zeros(batch.valid.shape, bool)
+        for group, row in np.argwhere(batch.valid & (batch.readable == 0)).tolist():
+            loops[group, row] = is_loop(rollouts.completion(batch, group, row).text)
+        rollouts.log(f"{self.name}/looping_share", loops.sum() / max(1, batch.valid.sum()))
+        return batch.with_extras(**{LOOPS: loops})
 
     def informative(self, batch: Batch) -> Array:
         right, wrong = outcomes.right_and_wrong(batch)
@@ -61,6 +100,8 @@ class LeadReward(Transform):
         right, wrong = outcomes.right_and_wrong(batch)
         alpha = self.alpha * self._is_long(batch.lengths, right | wrong)[:, None]
         failed = jnp.where(batch.readable == 0, self.unreadable, self.wrong)
+        if self.looping is not None and LOOPS in batch.extras:
+            failed = jnp.where(batch.extras[LOOPS], self.looping, failed)
         shaped = jnp.where(right, length_rewards(batch.lengths, right, alpha), failed)
         # Without a right answer, silence would outrank a wrong one and be reinforced.
         solved = jnp.any(right, -1)
@@ -115,4 +156,6 @@ class LeadWeight(Transform):
         return batch.replace(advantages=weights * unweighted), state, metrics
 
 
-GRPO_LEAD = Recipe(name="grpo_lead", parts=(LeadReward(), LeadWeight()))
+GRPO_LEAD = Recipe(
+    name="grpo_lead", parts=(LeadReward(), LeadWeight()), fallbacks=(Average(mode="token_mean"),)
+)

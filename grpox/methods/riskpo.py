@@ -1,7 +1,13 @@
 """RiskPO: raises the lower quantiles of the score of bundles of answers, not the mean.
 
 A bundle has one answer to each of B prompts, and its score S is the sum of their rewards. q_a and
-q_b are the quantiles of S at the levels alpha and beta.
+q_b are the quantiles of S at the levels alpha and beta. Bundle j, and its answer to prompt i, get
+
+    a_j  = (-(1 + omega) (q_a - S_j)+ + clip(S_j, q_a, q_b) - c) / (Z (std(S) + eps))
+    A_ij = a_j d_ij / sum_i d_ij, where d_ij is the answer's reward less its group's mean
+
+with c = q_a and Z = beta - alpha + (1 + omega) alpha. These are the choices of the authors' script
+for DAPO-math. Their code has a weight w = (1 + omega) alpha / (beta - alpha) in place of omega.
 """
 
 from typing import Literal, NamedTuple
@@ -9,20 +15,39 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from grpox.core.arrays import Array
+from grpox.core.arrays import Array, Scalar
 from grpox.core.batch import Batch
 from grpox.core.parts import Context, Metrics, Need, Part, Stage, Transform
 from grpox.kernels.advantages import advantages
-from grpox.kernels.statistics import mean, quantile, share
-from grpox.methods.grpo import ImportanceRatio
+from grpox.kernels.statistics import center, mean, quantile, share, std
+from grpox.methods.grpo import Average
 from grpox.methods.shared.checks import check_not_negative, check_setting
 from grpox.methods.shared.outcomes import comparable
 from grpox.methods.shared.recipe import Recipe
+
+# From the authors' code.
+_EPS = 1e-6
+_SMALLEST_STD = 1e-3
 
 
 def mvar_advantages(scores: Array, low: Array, high: Array, omega: float) -> Array:
     """A = -(1 + omega) (q_a - S)+ + clip(S, q_a, q_b) - q_b: mixed value-at-risk's gradient."""
     return -(1 + omega) * jnp.maximum(low - scores, 0) + jnp.clip(scores, low, high) - high
+
+
+def credit_by_deviation(
+    bundle_advantages: Array, deviations: Array, summed: Array, size: int, tolerance: Scalar = _EPS
+) -> Array:
+    """A = a d / sum d over the bundle's B answers, or a / B where that sum is about 0."""
+    cancels = jnp.abs(summed) <= tolerance
+    shares = jnp.where(cancels, 1 / size, deviations / jnp.where(cancels, 1, summed))
+    return bundle_advantages * shares
+
+
+def credit_by_std(bundle_advantages: Array, rewards: Array, rows: Array) -> Array:
+    """A = a / (the sample std of the answer's group), with 1 for the std of a tied group."""
+    spread = std(rewards, rows, ddof=1)
+    return bundle_advantages / (jnp.where(spread > _SMALLEST_STD, spread, 1) + _EPS)
 
 
 def track(estimate: jax.Array, level: float, scores: Array, mask: Array, rate: float) -> jax.Array:
@@ -63,27 +88,35 @@ class Quantiles(NamedTuple):
 
 
 class Riskpo(Transform):
-    """Gives each answer the mixed value-at-risk advantage of its bundle, which is never positive.
+    """Shares the mixed value-at-risk advantage of each bundle among the bundle's answers.
 
     Attributes:
         bundle: B, the prompts in a bundle.
         alpha: the quantile level below which scores weigh 1 + omega.
         beta: the level above which they weigh nothing.
-        quantiles: `tracked` over the steps, or each set's own `empirical` ones.
+        quantiles: each set's own `empirical` ones, or ones that are `tracked` over the steps.
         rate: the tracker's step, in units of the bundle score.
         baseline: subtract the mean advantage of the set's other bundles.
+        zero_at: c, the quantile at which a is 0. With `high`, a is never positive.
+        scale: `std` divides a by Z and by the std of the set's scores.
+        credit: an answer gets a share of a by its `deviation` from its group's mean, or a over its
+            group's `std`, or all answers get an `equal` a.
     """
 
     bundle: int = 5
     alpha: float = 0.2
     beta: float = 0.8
     omega: float = 3.5
-    quantiles: Literal["tracked", "empirical"] = "tracked"
+    quantiles: Literal["tracked", "empirical"] = "empirical"
     rate: float = 0.1
     baseline: bool = False
+    zero_at: Literal["low", "high"] = "low"
+    scale: Literal["std", "none"] = "std"
+    credit: Literal["deviation", "std", "equal"] = "deviation"
 
     def needs(self) -> set[Need]:
-        return {Need.GROUP} if self.baseline or self.quantiles == "empirical" else set()
+        compares_bundles = self.baseline or self.quantiles == "empirical" or self.scale == "std"
+        return {Need.GROUP} if compares_bundles or self.credit != "equal" else set()
 
     def group_relative(self) -> bool:
         return False
@@ -95,13 +128,8 @@ class Riskpo(Transform):
         check_setting(self, "rate", self.rate > 0, "above 0")
         check_not_negative(self, "omega")
 
-    def cautions(self) -> list[str]:
-        if self.baseline:
-            return []
-        return [
-            "RiskPO's advantages are never positive, and in our demonstration it gained nothing. "
-            f"--config.method.{self.name}.baseline=true, which is our addition, did better."
-        ]
+    def is_centred(self) -> bool:
+        return self.baseline
 
     def init(self) -> Quantiles:
         return Quantiles(jnp.float32(0), jnp.float32(0), jnp.bool_(False))
@@ -122,7 +150,8 @@ class Riskpo(Transform):
             next_low = jnp.minimum(track(low, self.alpha, scores, bundles, self.rate), next_high)
             moved = Quantiles(next_low, next_high, jnp.bool_(True))
             state = jax.tree.map(lambda new, old: jnp.where(rows.any(), new, old), moved, state)
-        estimates = jnp.where(rows, mvar_advantages(scores, low, high, self.omega), 0)
+        of_bundles = self.bundle_advantages(scores, rows, low, high)
+        estimates = jnp.where(rows, self._credit(of_bundles, batch.rewards, rows, context.key), 0)
         if self.baseline:
             estimates = advantages(estimates, rows, baseline="leave_one_out", scale="none")
         metrics = {}
@@ -131,10 +160,32 @@ class Riskpo(Transform):
             metrics[f"{self.name}/{name}"] = mean(by_row, bundles, None).reshape(())
         return batch.replace(advantages=estimates), state, metrics
 
+    def bundle_advantages(self, scores: Array, rows: Array, low: Array, high: Array) -> Array:
+        """[P, G] a, for the bundle of each row."""
+        estimates = mvar_advantages(scores, low, high, self.omega)
+        if self.zero_at == "low":
+            estimates = estimates + (high - low)
+        if self.scale == "std":
+            total_weight = self.beta - self.alpha + (1 + self.omega) * self.alpha
+            estimates = estimates / (total_weight * (std(scores, rows, ddof=1) + _EPS))
+        return estimates
+
+    def _credit(self, of_bundles: Array, rewards: Array, rows: Array, key: Array) -> Array:
+        """[P, G] A. With the key that made the bundles, `bundle_scores` makes the same again."""
+        if self.credit == "equal":
+            return of_bundles
+        if self.credit == "std":
+            return credit_by_std(of_bundles, rewards, rows)
+        deviations = center(rewards, rows)
+        summed, _ = bundle_scores(deviations, rows, self.bundle, key)
+        # With large rewards, deviations that cancel leave more than the authors' eps in float32.
+        tolerance = _EPS * jnp.maximum(1, self.bundle * jnp.abs(deviations).max())
+        return credit_by_deviation(of_bundles, deviations, summed, self.bundle, tolerance)
+
 
 RISKPO = Recipe(
     name="riskpo",
-    parts=(Riskpo(), ImportanceRatio(level="sequence")),
+    parts=(Riskpo(), Average(mode="token_mean")),
     base=True,
-    defines=(Stage.ADVANTAGE, Stage.RATIO),
+    defines=(Stage.ADVANTAGE,),
 )

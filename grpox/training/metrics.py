@@ -17,7 +17,18 @@ def of_batch(batch: Batch) -> dict[str, float]:
     """The metrics of a batch that has been trained on. It has its advantages and annotations."""
     real_groups = batch.valid.any(-1)
     groups_with_advantage = has_advantage(batch).any(-1) & real_groups
-    return {"frac_zero_advantage": 1 - groups_with_advantage.sum() / max(1, real_groups.sum())}
+    return {
+        "frac_zero_advantage": 1 - groups_with_advantage.sum() / max(1, real_groups.sum()),
+        "advantage/mean": mean_advantage(batch),
+    }
+
+
+def mean_advantage(batch: Batch) -> float:
+    """The mean over trained rows, in which a row counts with the mean over its trained tokens."""
+    trained = np.asarray(batch.loss_mask & batch.valid[..., None])
+    counts = trained.sum(-1)
+    sums = np.where(trained, batch.token_advantages, 0).sum(-1, dtype=np.float64)
+    return float((sums / counts.clip(1)).sum() / max(1, np.count_nonzero(counts)))
 
 
 def has_advantage(batch: Batch) -> np.ndarray:

@@ -39,7 +39,8 @@ def test_the_worked_example():
     found, _, metrics = method.transform(batch, method.init(), context())
     easy = [0.0474, 0.0474, 0.0474, -0.1422]
     close(found.advantages, [easy] * 3 + [[0.7387, *[-0.2462] * 3], [3.6937, *[-1.2312] * 3]], 1e-4)
-    assert metrics == {"drpo/max_weight": 16} and not warnings
+    assert metrics == {"drpo/max_weight": 16}
+    assert ["fewer than 10 prompts" in warning for warning in warnings] == [True]
 
 
 def test_without_clusters_only_domains_count():

@@ -226,7 +226,8 @@ def test_riskpo_example():
 def test_riskpo_shares_a_bundles_advantage_and_then_moves_its_quantiles(quantiles):
     # However the tied groups are shuffled, the bundles score 1, 3, 0 and 2.
     batch = Batch.from_rewards([[0, 2, -1, 1], [1] * 4, [0] * 4])
-    method = resolve("riskpo", {"riskpo": {"bundle": 3, "quantiles": quantiles}})
+    plain = {"bundle": 3, "zero_at": "high", "scale": "none", "credit": "equal"}
+    method = resolve("riskpo", {"riskpo": plain | {"quantiles": quantiles}})
     found, state, _ = method.transform(batch, method.init(), context())
     close(found.advantages[0], [-1.4, 0, -4.5, -0.4], 1e-5)
     close(np.sort(found.advantages), [[-4.5, -1.4, -0.4, 0]] * 3, 1e-5)
@@ -234,7 +235,7 @@ def test_riskpo_shares_a_bundles_advantage_and_then_moves_its_quantiles(quantile
     close(again, 2 - (2.405 if quantiles == "tracked" else 2.4))
     if quantiles == "tracked":
         close(state["riskpo"][:2], [0.595, 2.405])
-        centred = run("riskpo", batch, riskpo={"bundle": 3, "baseline": True}).advantages[0]
+        centred = run("riskpo", batch, riskpo=plain | {"baseline": True}).advantages[0]
         close(centred, [-1.4 + 4.9 / 3, 6.3 / 3, -4.5 + 1.8 / 3, -0.4 + 5.9 / 3], 1e-5)
 
 

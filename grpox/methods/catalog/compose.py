@@ -18,7 +18,7 @@ def slot(part: Part) -> Slot:
 
 def changed_parts(recipe: Recipe) -> tuple[Part, ...]:
     """Those of a recipe's parts that GRPO lacks, or has with other settings."""
-    return tuple(part for part in recipe.parts if part not in GRPO_PARTS)
+    return tuple(part for part in (*recipe.parts, *recipe.fallbacks) if part not in GRPO_PARTS)
 
 
 def changed_stages(recipe: Recipe) -> tuple[Stage, ...]:
@@ -47,6 +47,9 @@ def compose(recipes: Sequence[Recipe]) -> Method:
                 owner, replaced = claims[slot(part)]
                 _check_replacement(owner, replaced, recipe, part)
             claims[slot(part)] = recipe, part
+    for recipe in recipes:
+        for part in recipe.fallbacks:
+            claims.setdefault(slot(part), (recipe, part))
     parts = [part for _, part in claims.values()]
     parts += [part for part in GRPO_PARTS if slot(part) not in claims]
     names = [part.name for part in parts]

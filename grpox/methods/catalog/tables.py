@@ -21,7 +21,7 @@ def method_table() -> str:
             _link(recipe.name, "choosing.md"),
             "base" if recipe.base else "plug-in",
             ", ".join(map(_stage_in_words, changed_stages(recipe))) or "none",
-            ", ".join(f"`{part.name}`" for part in recipe.parts),
+            ", ".join(f"`{part.name}`" for part in (*recipe.parts, *recipe.fallbacks)),
         )
         for recipe in RECIPES.values()
     ]

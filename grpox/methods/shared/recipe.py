@@ -15,6 +15,7 @@ class Recipe:
         base: whether it is a base, of which a method has one, or a plug-in.
         defines: the exclusive stages of a base that no plug-in may replace.
         rewards: built-in rewards that it adds to the user's.
+        fallbacks: parts that take the place of GRPO's only if no other recipe fills that place.
     """
 
     name: str
@@ -22,3 +23,4 @@ class Recipe:
     base: bool = False
     defines: tuple[Stage, ...] = ()
     rewards: tuple[str, ...] = ()
+    fallbacks: tuple[Part, ...] = ()
