@@ -47,12 +47,16 @@ def train(config: Any = None, *, workdir: PathLike | None = None, **settings: An
     folder = RunFolder(workdir or new_workdir())
     resolved = hosts.on_every_process(lambda: training_config(config, settings, folder))
     progress = hosts.on_every_process(lambda: open_progress(resolved))
-    with contextlib.ExitStack() as resources, compilation.explaining_memory():
+    with (
+        progress.status("Loading the model and the data"),
+        contextlib.ExitStack() as resources,
+        compilation.explaining_memory(),
+    ):
         spec = build_and_download(lambda: build_run(resolved, resources, progress.warn), resources)
         backbone, prompts, rows = spec.backbone, spec.workload.prompts, spec.workload.group_size
         progress.say(
             f"{spec.learner.method.name} on {backbone.model.name}, in {folder.location}\n"
-            f"Devices: {backbone.context.hardware}, of which the mesh has {backbone.mesh.size}.\n"
+            f"Devices: {backbone.context.hardware}, with {backbone.mesh.size} in use.\n"
             f"A step is {prompts} prompts x {rows} = {prompts * rows} completions."
         )
         launch(spec, folder, progress)

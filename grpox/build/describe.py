@@ -13,6 +13,7 @@ from grpox.build.sizing import lacks_room_for_cache, scorer_bytes
 from grpox.build.spec import RunSpec
 from grpox.planning import advice, gpu_compiler, lengths, memory, rates, timing
 from grpox.runtime.hardware import Hardware
+from grpox.runtime.redaction import to_json_types
 
 Description = dict[str, Any]
 
@@ -105,7 +106,8 @@ def _outline(run: RunSpec | Plan, devices: Hardware, model: Description) -> Desc
     policy, batch, group_size = run.learner.policy, run.config.batch, run.workload.group_size
     return {
         "method": run.learner.method.name,
-        "model": model,
+        "model": model | {"trained": _count(run.abstract_state.params)},
+        "optimizer": _optimizer(run),
         "batch": {
             **vars(batch),
             "group_size": group_size,
@@ -122,11 +124,29 @@ def _outline(run: RunSpec | Plan, devices: Hardware, model: Description) -> Desc
     }
 
 
+def _count(weights: Mapping[str, Any]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights.values())
+
+
+def _optimizer(run: RunSpec | Plan) -> Description:
+    """Its learning rate is None if the user's own optimiser brings one."""
+    settings = run.config.optimizer
+    has_own_rate = run.learner.optimizer.has_own_rate
+    return {
+        "name": "your own" if has_own_rate else to_json_types(settings.name),
+        "learning_rate": None if has_own_rate else settings.learning_rate,
+        "schedule": settings.schedule,
+        "warmup_steps": settings.warmup_steps,
+        "clip_norm": settings.clip_norm,
+    }
+
+
 def _language_model(run: RunSpec | Plan) -> Description:
     policy = run.learner.policy
     return {
         "name": run.config.model.name,
         "parameters": policy.size,
+        "total": sum(map(math.prod, policy.decoder.arch.shapes.values())),
         "dtype": policy.decoder.dtype,
         "remat": policy.decoder.remat,
         "attention": policy.decoder.attention,
@@ -164,7 +184,7 @@ def _flow_model(spec: RunSpec, backbone: FlowBackbone) -> Description:
     return {
         "name": backbone.model.name,
         "parameters": spec.learner.policy.size,
-        "trained": sum(weight.size for weight in spec.abstract_state.params.values()),
+        "total": spec.learner.policy.size,
     }
 
 

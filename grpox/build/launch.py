@@ -16,7 +16,7 @@ from grpox.runs.checkpoints import saved_steps
 from grpox.runs.logs import check_wandb, forget_evaluations
 from grpox.runs.progress import Progress
 from grpox.runs.run_folder import RunFolder
-from grpox.runtime import hosts
+from grpox.runtime import activity, hosts
 from grpox.runtime.files import writing
 
 
@@ -34,7 +34,9 @@ def build_and_download(build: Callable[[], RunSpec], resources: contextlib.ExitS
     only after the download, and the run is then built anew. `build` must use `resources`.
     """
     spec = hosts.on_every_process(build)
-    if any(hosts.all_gather(spec.backbone.model.needs_reopening)):
+    with activity.doing("Downloading the model"):
+        needs_reopening = any(hosts.all_gather(spec.backbone.model.needs_reopening))
+    if needs_reopening:
         resources.close()
         spec = hosts.on_every_process(build)
     return spec
@@ -52,7 +54,8 @@ def launch(spec: RunSpec, folder: RunFolder, progress: Progress) -> None:
         if hosts.is_leader():
             stack.callback(folder.upload)
             stack.push(lambda failure, *_: _write_report(folder, has_failed=failure is not None))
-        run_loop(spec, folder, progress, record)
+        with activity.doing("Loading the weights"):
+            run_loop(spec, folder, progress, record)
 
 
 @hosts.on_leader
@@ -82,7 +85,8 @@ def _claim(
 def _write_report(folder: RunFolder, has_failed: bool) -> None:
     """Writes the report. If that fails too, as on a full disk, the first failure is shown."""
     try:
-        write_run_report(folder)
+        with activity.doing("Writing the report"):
+            write_run_report(folder)
     except (UserError, OSError):
         if not has_failed:
             raise

@@ -11,6 +11,7 @@ from typing import Any
 
 import grpox
 from grpox.cli import display
+from grpox.cli.description import print_description
 from grpox.config import resolve
 from grpox.config.mixture import named_sources
 from grpox.config.resolve import Tree
@@ -47,7 +48,7 @@ def run_check(args: Namespace, settings: Tree) -> None:
     if args.json:
         print(json_line(description))
     else:
-        display.print_description(description)
+        print_description(description)
 
 
 def run_eval(args: Namespace, settings: Tree) -> None:

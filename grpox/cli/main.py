@@ -9,12 +9,22 @@ from collections.abc import Sequence
 
 from grpox.cli import arguments, flags
 from grpox.core.errors import Interrupted, UserError, refusing_exit, require
-from grpox.runtime import gpu_memory, output
+from grpox.runtime import gpu_memory, output, terminal
 from grpox.runtime.output import printable
 
 # All that these commands make is what they print, so they end when nobody reads it.
 _ONLY_PRINTING = ("data", "score")
 _SECONDS_FOR_THREADS_TO_END = 10
+# What the terminal's status line says during a command, unless its work says more.
+_ACTIVITIES = {
+    "check": "Loading and checking",
+    "eval": "Loading and evaluating",
+    "versus": "Loading, sampling and judging",
+    "export": "Exporting",
+    "score": "Scoring",
+    "report": "Writing the report",
+    "selftest": "Testing",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,7 +59,13 @@ def _run(argv: Sequence[str]) -> int:
     require(takes_settings or not pairs, f"{args.command} takes no --config.KEY.")
     settings = flags.settings_by_key(pairs, args)
     stdout = output.lasting(sys.stdout, raise_when_closed=args.command in _ONLY_PRINTING)
-    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(output.lasting(sys.stderr)):
+    is_quiet = settings.get("log.quiet", "").lower() in ("true", "1")
+    doing = _ACTIVITIES.get(args.command, "Loading")
+    with (
+        contextlib.redirect_stdout(stdout),
+        contextlib.redirect_stderr(output.lasting(sys.stderr)),
+        contextlib.nullcontext() if is_quiet else terminal.status(doing),
+    ):
         from grpox.cli import commands, processes
 
         coordinator, process = vars(args).get("distributed"), vars(args).get("process")

@@ -3,18 +3,26 @@
 import contextlib
 import dataclasses
 import math
-import os
-import sys
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, TextIO
+from typing import Any
 
-from grpox.runtime import output
+from grpox.runtime import output, terminal
 from grpox.runtime.output import printable
+from grpox.runtime.terminal import clock_time
 from grpox.training.callbacks import Action, Callback, FinishedStep
 
 _SECONDS_BETWEEN_LINES = 5.0
-_SHOWN_METRICS = ("reward", "accuracy", "loss")
+# The metrics that are shown, each as it is written.
+_SHOWN_METRICS = {
+    "reward": "reward {:.3g}",
+    "loss": "loss {:.3g}",
+    "accuracy": "accuracy {:.0%}",
+    "completions/mean_length": "length {:.1f}",
+    "completions/clipped_ratio": "cut off {:.0%}",
+    "entropy": "entropy {:.3g}",
+    "grad_norm": "grad norm {:.3g}",
+}
 _SAMPLE_CHARACTERS = 160
 
 
@@ -28,13 +36,17 @@ class Progress:
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            self._print(text)
+            output.say(printable(text))
 
     def warn(self, text: str) -> None:
         """Shows a warning, unless the same one has been shown."""
         if text not in self._warned:
             self._warned.add(text)
-            self._print(f"Warning: {text}")
+            output.say(printable(f"Warning: {text}"))
+
+    def status(self, doing: str) -> contextlib.AbstractContextManager[None]:
+        """On a terminal, a line says what is being done until the block ends."""
+        return contextlib.nullcontext() if self._quiet else terminal.status(doing)
 
     @contextlib.contextmanager
     def phase(self, title: str, start: int, total: int) -> Iterator[None]:
@@ -42,14 +54,13 @@ class Progress:
         if self._quiet:
             yield
             return
-        terminal = _is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb"
-        kind = _Bar if terminal else _Phase
+        kind = _Bar if terminal.is_interactive() else _Phase
         phase = kind(printable(title), start, total)
         outer, self._phase = self._phase, phase
         try:
-            yield
+            with phase.shown():
+                yield
         finally:
-            phase.close()
             self._phase = outer
 
     def advance(
@@ -58,12 +69,6 @@ class Progress:
         """Notes that `step` is done. `sample` has a `prompt` and a `completion`."""
         if self._phase is not None:
             self._phase.advance(step, metrics, sample)
-
-    def _print(self, text: str) -> None:
-        if self._phase is None:
-            output.say(printable(text))
-        else:
-            self._phase.write(printable(text))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,22 +108,23 @@ class _Phase:
         self, step: int, metrics: Mapping[str, float], sample: Mapping[str, Any] | None
     ) -> None:
         line = _sample_line(sample) if sample and "picture" not in sample else ""
-        parts = [f"{step}/{self._total}", *_figures(metrics), self._timing(step)]
-        self._show(step, "  ".join(parts), line)
+        self._show(step, self._timing(step), _figures(metrics), line)
 
-    def write(self, text: str) -> None:
-        output.say(text)
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        """Shows the phase during the block, and leaves its last step on the screen."""
+        try:
+            yield
+        finally:
+            if self._unshown is not None:
+                output.say(self._unshown)
 
-    def close(self) -> None:
-        if self._unshown is not None:
-            self.write(self._unshown)
-            self._unshown = None
-
-    def _show(self, step: int, status: str, sample: str) -> None:
-        self._unshown = f"{self._title} {status}" + (f"\n  {sample}" if sample else "")
+    def _show(self, step: int, timing: str, figures: list[str], sample: str) -> None:
+        status = "  ".join([f"{self._title} {step}/{self._total}", *figures, timing])
+        self._unshown = f"{status}\n  {sample}" if sample else status
         now = time.monotonic()
         if step >= self._total or now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self.write(self._unshown)
+            output.say(self._unshown)
             self._last_line, self._unshown = now, None
 
     def _timing(self, step: int) -> str:
@@ -128,36 +134,24 @@ class _Phase:
             self._first = step, now
         first_step, first_time = self._first
         if step >= self._total or step == first_step:
-            return f"{_clock(now - self._began)} elapsed"
-        return f"{_clock((now - first_time) / (step - first_step) * (self._total - step))} left"
+            return f"{clock_time(now - self._began)} elapsed"
+        seconds_per_step = (now - first_time) / (step - first_step)
+        return f"{clock_time(seconds_per_step * (self._total - step))} left"
 
 
 class _Bar(_Phase):
-    """Progress as a bar that is redrawn in place, above the latest sample."""
+    """Progress as a bar that is redrawn in place, above the latest metrics and sample."""
 
     def __init__(self, title: str, start: int, total: int) -> None:
-        from rich.console import Console
-        from rich.live import Live
-
         super().__init__(title, start, total)
-        self._shown = (start, f"{start}/{total}", "")  # One value, since another thread draws it.
-        stderr = output.lasting(sys.stderr)
-        self._live = Live(
-            console=Console(file=stderr, markup=False, highlight=False, emoji=False),
-            get_renderable=self._draw,
-            redirect_stdout=_is_terminal(sys.stdout),
-        )
-        self._live.start(refresh=True)
+        self._latest = (start, "", "", "")  # One value, since another thread draws it.
 
-    def write(self, text: str) -> None:
-        self._live.console.print(text, soft_wrap=True)
+    def shown(self) -> contextlib.AbstractContextManager[None]:
+        return terminal.status("Training", above=self._draw)
 
-    def close(self) -> None:
-        self._live.stop()
-
-    def _show(self, step: int, status: str, sample: str) -> None:
-        _, _, previous_sample = self._shown
-        self._shown = (step, status, sample or previous_sample)
+    def _show(self, step: int, timing: str, figures: list[str], sample: str) -> None:
+        *_, previous_sample = self._latest
+        self._latest = (step, timing, "  ".join(figures), sample or previous_sample)
 
     def _draw(self) -> Any:
         from rich.console import Group
@@ -165,20 +159,25 @@ class _Bar(_Phase):
         from rich.table import Table
         from rich.text import Text
 
-        step, status, sample = self._shown
+        step, timing, figures, sample = self._latest
         line = Table.grid(padding=(0, 1))
         bar = ProgressBar(self._total, step, width=20)
-        line.add_row(Text(self._title, style="bold"), bar, Text(status))
-        return Group(line, Text(sample, style="dim")) if sample else line
-
-
-def _is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and stream.isatty()
+        line.add_row(Text(self._title, style="bold"), bar, Text(f"{step}/{self._total}  {timing}"))
+        below = (Text(figures), Text(sample, style="dim"))
+        return Group(line, *(text for text in below if text))
 
 
 def _figures(metrics: Mapping[str, float]) -> list[str]:
-    shown = [key for key in _SHOWN_METRICS if metrics.get(key) is not None]
-    return [f"{key} {float(metrics[key]):.3g}" for key in shown]
+    """What a researcher watches. The loss is among it only where no reward is.
+
+    A policy gradient's loss is the mean of centred advantages, and so 0 whatever the run does.
+    """
+    known = {key: float(metrics[key]) for key in _SHOWN_METRICS if metrics.get(key) is not None}
+    if "reward" in known:
+        known.pop("loss", None)
+        if known.get("accuracy") == known["reward"]:
+            del known["accuracy"]
+    return [_SHOWN_METRICS[key].format(value) for key, value in known.items()]
 
 
 def _sample_line(sample: Mapping[str, Any]) -> str:
@@ -196,9 +195,3 @@ def _shorten(value: Any, limit: int) -> str:
     """One printable line, with the middle left out if it is long: answers come at the end."""
     text = printable(" ".join(str(value).split()))
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -9,7 +9,10 @@ import jax
 from grpox.runs.logs import Logs
 from grpox.runs.rescue import Rescue
 from grpox.runs.saver import Saver
+from grpox.runtime import activity
 from grpox.training.callbacks import Action, Callback, FinishedStep
+
+_SAVING = "Saving a checkpoint"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,23 +44,24 @@ class Checkpointing(Callback):
     every: int = 0
 
     def before_update(self) -> None:
-        self.saver.wait_until_copied()
+        with activity.doing(_SAVING):
+            self.saver.wait_until_copied()
 
     def on_step(self, step: FinishedStep) -> Action:
         return Action.SAVE if step.is_multiple_of(self.every) else Action.NOTHING
 
     def on_evaluation(self, step: FinishedStep) -> Action:
         if "eval_reward" in step.eval_metrics:
-            with self.rescue.guarding(step):
+            with self.rescue.guarding(step), activity.doing(_SAVING):
                 self.saver.offer_best(step.state, step.position, step.eval_metrics["eval_reward"])
         return Action.NOTHING
 
     def on_save(self, step: FinishedStep) -> None:
-        with self.rescue.guarding(step):
+        with self.rescue.guarding(step), activity.doing(_SAVING):
             self.saver.save(step.state, step.position)
 
     def flush(self, step: FinishedStep) -> None:
-        with self.rescue.guarding(step):
+        with self.rescue.guarding(step), activity.doing(_SAVING):
             self.saver.wait()
         self.rescue.leave_if_lost(step)
 

@@ -7,7 +7,11 @@ from collections.abc import Iterator
 
 import jax
 
+from grpox.runtime import activity
 from grpox.runtime.worker import is_on_worker
+
+_COMPILING = "/jax/core/compile/"  # Begins the names of JAX's events of that kind.
+_ACTIVITIES = {"sample": "Sampling", "reward": "Scoring", "update": "Updating the weights"}
 
 
 class _CompileTimer:
@@ -16,10 +20,18 @@ class _CompileTimer:
     def __init__(self) -> None:
         self.seconds = 0.0
         self._spans: list[tuple[float, float]] = []
-        jax.monitoring.register_event_time_span_listener(self._on_event)
+        jax.monitoring.register_scalar_listener(self._on_start)
+        jax.monitoring.register_event_time_span_listener(self._on_end)
 
-    def _on_event(self, event: str, start_time: float, end_time: float, **_: object) -> None:
-        if not event.startswith("/jax/core/compile/") or is_on_worker():
+    def _on_start(self, event: str, value: float, **_: object) -> None:
+        if event.startswith(_COMPILING):
+            activity.note_compilation(has_begun=True)
+
+    def _on_end(self, event: str, start_time: float, end_time: float, **_: object) -> None:
+        if not event.startswith(_COMPILING):
+            return
+        activity.note_compilation(has_begun=False)
+        if is_on_worker():
             return
         while self._spans and self._spans[-1][0] >= start_time:  # Nested in this one.
             start, end = self._spans.pop()
@@ -48,9 +60,9 @@ class Clock:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Adds the time inside to `time/<name>`, and marks it in a profile."""
+        """Adds the time inside to `time/<name>`, and marks it in a profile and on a terminal."""
         start = self.seconds()
-        with jax.profiler.TraceAnnotation(name):
+        with jax.profiler.TraceAnnotation(name), activity.doing(_ACTIVITIES.get(name, name)):
             yield
         self._phases[f"time/{name}"] += self.seconds() - start
 

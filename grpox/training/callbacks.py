@@ -18,7 +18,7 @@ import enum
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from grpox.runtime import hosts
+from grpox.runtime import activity, hosts
 
 if TYPE_CHECKING:  # A callback can be defined without loading JAX.
     from grpox.training.state import Position, TrainState
@@ -141,7 +141,8 @@ class CallbackList(Callback):
         all_metrics: dict[str, float] = {}
         all_completions: Rows = []
         for callback in self._callbacks:
-            metrics, completions = callback.evaluate(step)
+            with activity.doing("Evaluating"):
+                metrics, completions = callback.evaluate(step)
             all_metrics |= metrics
             all_completions += completions
         return all_metrics, all_completions

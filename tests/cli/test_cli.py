@@ -97,6 +97,16 @@ def test_check_shows_the_run_and_writes_nothing(capsys, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_check_says_what_is_trained_how_fast_and_where(capsys):
+    arguments = ["check", "--data", "rows.csv", "--reward", "exact_match", *SMALL]
+    adapter = ["--config.model.lora_rank=2", "--config.model.lora_targets=['q_proj']"]
+    assert main([*arguments, *adapter]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"Parameters: +256 trainable of \d", text)  # 2 layers x 2 x 32 x rank 2.
+    assert "adamw, learning rate 0.0003, linear schedule" in text
+    assert re.search("Platform: +CPU, 4 x cpu", text) and text.endswith("\n1+1=\n")
+
+
 def test_data_prints_rows_as_training_sees_them(capsys):
     assert main(["data", "rows.csv"]) == 0
     assert [(row["prompt"], row["answer"]) for row in lines(capsys)] == [

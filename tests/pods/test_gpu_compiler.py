@@ -181,4 +181,4 @@ def test_xlas_attention_stands_in_where_cudnn_will_not_compile(monkeypatch, caps
     flags = ["--config.data.max_prompt_tokens=8", "--config.model.layers=1"]
     assert main(["check", "--devices", "h100:1", "--compile", *flags]) == 0
     out, err = capsys.readouterr()
-    assert "attention xla" in out and "compiler_peak" in out and "no supported engine" in err
+    assert "xla attention" in out and "by the compiler" in out and "no supported engine" in err

@@ -48,6 +48,18 @@ def test_a_phase_that_stops_early_shows_its_last_step(capsys):
     assert sample == "  1+1 -> it is 2"
 
 
+def test_the_line_has_what_a_researcher_watches_and_a_loss_only_without_a_reward(capsys):
+    sampled = {"completions/mean_length": 12.25, "completions/clipped_ratio": 0.25, "entropy": 0.5}
+    progress = Progress(quiet=False)
+    for metrics in (sampled | {"reward": 1.5, "accuracy": 0.75}, {}):
+        with progress.phase("Training", 0, 1):
+            progress.advance(1, metrics | {"loss": 2.0, "grad_norm": 3.0})
+    assert [line.split("  ")[1:-1] for line in capsys.readouterr().err.splitlines()] == [
+        ["reward 1.5", "accuracy 75%", "length 12.2", "cut off 25%", "entropy 0.5", "grad norm 3"],
+        ["loss 2", "grad norm 3"],
+    ]
+
+
 def test_on_a_terminal_model_text_stays_text(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
@@ -61,6 +73,6 @@ def test_on_a_terminal_model_text_stays_text(monkeypatch):
         progress.say("[/bold] :smile:")
         progress.advance(2, {"loss": 0.25}, {"prompt": "p", "completion": "[red]x\x1b]0;title\a"})
     shown = terminal.getvalue()
-    for text in ("━", "2/2  loss 0.25", "[/bold] :smile:", r"[red]x\x1b]0;title\x07"):
+    for text in ("━", "2/2", "loss 0.25", "[/bold] :smile:", r"[red]x\x1b]0;title\x07"):
         assert text in shown
     assert "\x1b]" not in shown
