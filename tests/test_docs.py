@@ -1,20 +1,25 @@
 """The docs' examples and every config. Several guides have tests of their own, by their subject."""
 
+import functools
 import json
 import re
 import shlex
 
+import numpy as np
 import pytest
 
 import grpox
 from grpox.build.method import make_method
 from grpox.cli import arguments, flags, main
 from grpox.config import table
-from grpox.config.resolve import flatten, read, resolve
+from grpox.config.resolve import as_tree, flatten, merge, read, resolve
 from grpox.config.sweep import read_sweep
+from grpox.methods.catalog import registry
 from grpox.methods.catalog.registry import RECIPES
 from tests import requirements, support
+from tests.methods.support import close, from_log_ratios, loss_and_gradient
 from tests.requirements import ROOT
+from tests.rollouts import scripted
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CONFIGS = sorted(file for file in ROOT.glob("configs/**/*.py") if file.parent.name != "families")
@@ -73,6 +78,95 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     exec(blocks(ROOT / "docs/training.md", "python")[0], found)
     exec(blocks(ROOT / "docs/run-folder.md", "python")[0], found)
     assert len(found["rewards"]) == 2 and (tmp_path / "exported/model.safetensors").exists()
+
+
+def own_part(name, folder):
+    """A class of the page on writing a method, saved as a user would, and named for `--method`."""
+    examples = blocks(ROOT / "docs/own-method.md", "py")
+    (code,) = (example for example in examples if f"class {name}(" in example)
+    (folder / "mine.py").write_text(code)
+    return f"{folder}/mine.py:{name}"
+
+
+def test_the_loss_term_example_imitates_only_the_better_rows(tmp_path):
+    method = registry.resolve(own_part("Imitate", tmp_path))
+    rows = from_log_ratios([[-1, -3], [-5, -5]], [1, -1])
+    loss, gradient, _ = loss_and_gradient(method.objective, *rows)
+    plain_loss, plain_gradient, _ = loss_and_gradient(registry.resolve("grpo").objective, *rows)
+    close(loss - plain_loss, 0.1 * (1 + 3) / 2)
+    close(gradient - plain_gradient, [[[-0.05, -0.05], [0, 0]]])
+
+
+def test_the_collector_example_samples_only_the_failed_groups_again(tmp_path):
+    method = own_part("SecondChance", tmp_path)
+    with scripted.Run(episodes=False) as run:
+        retried = run.step(method, "an bn cy dn ey fn")
+        solved = run.step(method, "ay bn cy dy")
+    assert scripted.answers(retried.batch) == [["cy", "dn"], ["ey", "fn"]]
+    assert retried.metrics["second_chance/failed_share"] == 0.5
+    assert scripted.answers(solved.batch) == [["ay", "bn"], ["cy", "dy"]]
+
+
+def test_the_branching_example_trains_on_endings_and_logs_first_rows(tmp_path):
+    with scripted.Run(episodes=False) as run:
+        step = run.step(own_part("SharedOpening", tmp_path), "abx cdx y n y n")
+    assert scripted.answers(step.batch) == [["aby", "abn"], ["cdy", "cdn"]]
+    assert not step.batch.loss_mask[..., :2].any() and step.batch.loss_mask[..., 2].all()
+    assert step.metrics["accuracy"] == 1
+
+
+@pytest.mark.slow
+def test_the_term_and_the_collectors_train_together(tmp_path):
+    names = ("Imitate", "SecondChance")
+    for name in names:
+        (tmp_path / name).mkdir()
+    method = "+".join(own_part(name, tmp_path / name) for name in names)
+    grpox.check(support.QUICK, method=f"dapo+{method}")
+    grpox.check(support.QUICK, method=own_part("SharedOpening", tmp_path))
+    (row,) = support.train(tmp_path / "run", method=method, steps=1).metrics
+    assert row["imitate/nll"] > 0 and "second_chance/failed_share" in row
+    assert np.isfinite(row["grad_norm"])
+
+
+FROM_VERL = ROOT / "docs/from-verl.md"
+
+
+def test_the_verl_recipe_passes_check_on_verl_s_files(tmp_path, monkeypatch):
+    pyarrow, parquet = requirements.module("pyarrow"), requirements.module("pyarrow.parquet")
+    monkeypatch.chdir(tmp_path)
+    for name, code in zip(("score.py", "recipe.py"), blocks(FROM_VERL, "python"), strict=True):
+        (tmp_path / name).write_text(code)
+    for split, numbers in {"train": range(512), "test": range(512, 520)}.items():
+        rows = [
+            {
+                "data_source": "doubles",
+                "prompt": [{"role": "user", "content": f"Double {number}."}],
+                "reward_model": {"style": "rule", "ground_truth": str(2 * number)},
+                "extra_info": {"index": number},
+            }
+            for number in numbers
+        ]
+        parquet.write_table(pyarrow.Table.from_pylist(rows), f"{split}.parquet")
+    small = {"sampler.max_new_tokens": 8, "data.max_prompt_tokens": 32, "warm_start.steps": 0}
+    found = grpox.check("recipe.py", model="tiny", **small)
+    assert found["method"] == "grpo+dual_clip" and "Double" in found["first_prompt"]
+
+
+def second_column(page, header):
+    """The names in the second column of the table whose header begins so."""
+    rows = page.read_text().partition(header)[2].partition("\n\n")[0].splitlines()[2:]
+    assert rows
+    return [name for row in rows for name in re.findall("`(.*?)`", row.split("|")[2])]
+
+
+def test_the_keys_and_methods_for_users_of_verl_exist():
+    method = registry.resolve("dapo+dual_clip+entropy_bonus+tis")
+    tree = merge(as_tree(resolve({})), {"method": method.settings()})
+    for key in second_column(FROM_VERL, "| verl | grpox |"):
+        *sections, name = key.split(".")
+        assert name in functools.reduce(dict.get, sections, tree), key
+    for name in second_column(FROM_VERL, "| In verl |"):
+        registry.resolve(name)
 
 
 def anchors(page):

@@ -18,7 +18,8 @@ from tests.methods.support import context, loss_and_gradient, random_batch
 
 PAGE = (requirements.ROOT / "docs/from-trl.md").read_text()
 SHARED, IN_TRL, IN_GRPOX = re.findall(r"```python\n(.*?)```", PAGE, re.S)
-ROWS = [line.split("|") for line in PAGE.splitlines() if line.startswith("| `")][1:]
+TABLE = PAGE.partition("| `GRPOConfig` |")[2].partition("\n\n")[0]
+ROWS = [line.split("|") for line in TABLE.splitlines() if line.startswith("| `")]
 
 
 def column(index):
@@ -66,7 +67,8 @@ def test_every_key_in_the_table_exists():
 @pytest.mark.slow
 def test_every_field_in_the_table_is_trls():
     fields = dataclasses.fields(requirements.module("trl").GRPOConfig)
-    assert column(1) <= {field.name for field in fields}
+    options = set(re.findall(r"^\| `(\w+)[=`]", PAGE.partition("| In TRL |")[2], re.M))
+    assert column(1) | options <= {field.name for field in fields}
 
 
 @pytest.mark.slow
