@@ -18,6 +18,7 @@ _PUBLIC = {
     "grpox.api.export": ("export",),
     "grpox.api.fit": ("fit",),
     "grpox.api.report": ("report",),
+    "grpox.api.sample": ("sample",),
     "grpox.api.sweep": ("sweep",),
     "grpox.api.train": ("train", "Run"),
     "grpox.api.versus": ("versus",),

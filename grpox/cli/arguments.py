@@ -7,7 +7,10 @@ import grpox
 from grpox.cli import flags
 
 # These commands take `--config.KEY=VALUE` too, which `flags.split_settings` reads.
-WITH_SETTINGS = ("train", "fit", "check", "eval", "versus", "data", "score", "explain", "sweep")
+WITH_SETTINGS = (
+    *("train", "fit", "check", "eval", "sample", "versus"),
+    *("data", "score", "explain", "sweep"),
+)
 _SETTINGS_HELP = "Any setting can be given as --config.KEY=VALUE; docs/configuration.md lists them."
 _MODEL_HELP = "a hub id, a folder, or RUN[:STEP|:best]"
 _DATA_HELP = "a file, a hub id or a built-in task"
@@ -99,6 +102,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--output", metavar="FILE", help="write every completion, as JSON Lines")
     evaluate.add_argument("--plot", metavar="FILE.html", help="write a scorer's reliability plot")
+
+    summary = "Print a model's or a run's completions of a prompt or a file, or chat with it."
+    sample = command("sample", summary, "--config", "--model", "--data", "--json")
+    sample.add_argument("text", metavar="PROMPT", nargs="?", help="a user's question")
+    sample.add_argument("--chat", action="store_true", help="reply to each line that you type")
+    sample.add_argument("--samples", metavar="N", type=int, default=1, help="for each prompt")
+    sample.add_argument("--limit", metavar="N", type=int, help="only the first rows of --data")
 
     summary = "Win, lose and tie rates of one model against another."
     versus = command("versus", summary, "--config", *_TASK_FLAGS, "--json")

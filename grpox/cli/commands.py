@@ -77,6 +77,24 @@ def run_eval(args: Namespace, settings: Tree) -> None:
         _write_calibration_page(Path(args.plot), rows)
 
 
+def run_sample(args: Namespace, settings: Tree) -> None:
+    if args.chat:
+        from grpox.cli.chat import chat
+
+        require(
+            not (args.text or args.data or args.json or args.limit) and args.samples == 1,
+            "--chat takes no PROMPT, --data, --json, --samples or --limit.",
+        )
+        chat(_given(args, settings))
+        return
+    given = _flags(args, settings)
+    rows = grpox.sample(args.text, args.config, samples=args.samples, limit=args.limit, **given)
+    if args.json or args.text is None:
+        print("\n".join(map(json_line, rows)))
+    else:
+        display.print_completions(rows)
+
+
 def run_versus(args: Namespace, settings: Tree) -> None:
     given = _flags(args, settings)
     sets = grpox.versus(

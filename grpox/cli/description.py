@@ -101,6 +101,7 @@ def _memory(gigabytes: Entry, fits: bool) -> Iterator[tuple[str, str]]:
         text += f" ({gigabytes['compiler_peak']:g} GB by the compiler)"
     verdict = "it fits" if fits else "it does NOT fit"
     yield "Memory", f"{text}, of {gigabytes['available']:g} GB: {verdict}"
+    yield "", "Training and sampling take turns, so these add up to more:"
     for key, name in _MEMORY_PARTS.items():
         if gigabytes[key]:
             yield "", f"{gigabytes[key]:8.3f} GB  {name}"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from grpox.runtime import output
 from grpox.runtime.output import printable
 
 # Of an evaluation's metrics without an interval, those that end like this are printed. The
@@ -37,6 +38,16 @@ def print_evaluation(metrics: Mapping[str, Any]) -> None:
             print(printable(f"{name}: {value:.3f} (95% interval {low:.3f} to {high:.3f})"))
         elif key.endswith(_PRINTED_METRICS):
             print(printable(f"{name}: {value:.3f}"))
+
+
+def print_completions(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Prints the completions that `grpox.sample` returns for one prompt."""
+    for row in rows:
+        if len(rows) > 1:
+            print(f"--- Sample {row['sample'] + 1} of {len(rows)} ---")
+        print(printable(row["completion"]), flush=True)
+        if not row["finished"]:
+            output.say("(Cut off. To allow more, raise --config.sampler.max_new_tokens.)")
 
 
 def print_win_rates(sets: Mapping[str, Mapping[str, float]]) -> None:

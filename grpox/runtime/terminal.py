@@ -50,9 +50,13 @@ def status(doing: str, above: Draw | None = None) -> Iterator[None]:
 
 
 def ask(prompt: str) -> str:
-    """`input`, with the status line out of the way."""
-    with _display.erased() if _display else contextlib.nullcontext():
+    """`input`, with the status line out of the way. Its clock then starts again."""
+    if _display is None:
         return input(prompt)
+    with _display.erased():
+        line = input(prompt)
+        _display.began = time.monotonic()
+        return line
 
 
 def clock_time(seconds: float) -> str:
@@ -87,12 +91,13 @@ class _Display:
         from rich.console import Console
         from rich.spinner import Spinner
 
+        self.began = time.monotonic()
         self.is_mid_line = False
         self._panels: list[Draw] = []
         self._console = Console(
             file=output.lasting(stream), markup=False, highlight=False, emoji=False
         )
-        self._spinner, self._began = Spinner("dots"), time.monotonic()
+        self._spinner = Spinner("dots")
         self._shown: LiveRender | None = None
         self._lock = threading.RLock()  # A signal's handler may print while its thread holds it.
         self._closed = threading.Event()
@@ -139,7 +144,7 @@ class _Display:
         from rich.console import Group
         from rich.live_render import LiveRender
 
-        elapsed = clock_time(time.monotonic() - self._began)
+        elapsed = clock_time(time.monotonic() - self.began)
         self._spinner.update(text=f"{activity.current()}  {elapsed}")
         with self._lock:
             if self._closed.is_set() or self.is_mid_line:
