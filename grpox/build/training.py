@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -70,8 +70,17 @@ def make_learner(
     return dataclasses.replace(learner, policy=policy), abstract_state
 
 
-def run_loop(spec: RunSpec, folder: RunFolder, progress: Progress, record: dict[str, Any]) -> None:
-    """Trains to the configured step, in a folder that the caller has locked."""
+def run_loop(
+    spec: RunSpec,
+    folder: RunFolder,
+    progress: Progress,
+    record: dict[str, Any],
+    watchers: Sequence[Callback] = (),
+) -> None:
+    """Trains to the configured step, in a folder that the caller has locked.
+
+    `watchers` are further callbacks, which do not see the warm start.
+    """
     config, learner = spec.config, spec.learner
     loop = Loop(
         learner=learner,
@@ -94,7 +103,7 @@ def run_loop(spec: RunSpec, folder: RunFolder, progress: Progress, record: dict[
             callbacks.append(PeriodicEvaluation(evaluate, config.eval.every, already_evaluated))
         if config.log.profile and hosts.is_leader():  # The first step compiles, so take the second.
             callbacks.append(Profiling(folder.path / "profile", min(position.step + 2, loop.steps)))
-        state = loop.run(state, position, CallbackList(callbacks))
+        state = loop.run(state, position, CallbackList([*callbacks, *watchers]))
         if spec.write_result is not None:
             spec.write_result(state, folder, record)
 
