@@ -71,6 +71,14 @@ def test_the_reward_example_scores_as_its_page_says(tmp_path, monkeypatch, capsy
     assert [(row["reward"], row["correct"]) for row in rows] == [(1.5, 1), (0, 0)]
 
 
+def test_the_maths_example_scores_as_its_page_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/math.md"
+    (tmp_path / "tries.jsonl").write_text(blocks(page, "json")[0])
+    assert main.main(shlex.split(blocks(page, "sh")[0])[1:]) == 0
+    assert [json.loads(row)["reward"] for row in capsys.readouterr().out.splitlines()] == [1, 0]
+
+
 @pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
