@@ -1,6 +1,5 @@
 """A run's report: one HTML page that opens offline."""
 
-import collections
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,48 +10,38 @@ import numpy as np
 from markupsafe import Markup
 
 from grpox.analysis.calibration import reliability_plots
-from grpox.analysis.figures import Line, line_chart, number, templates
-from grpox.analysis.samples import Row, as_text, by_step, picture_strips
+from grpox.analysis.figures import Line, number, templates
+from grpox.analysis.run_charts import BY_DOMAIN, grouped_charts, leading_charts, with_bands
+from grpox.analysis.run_name import name_of
+from grpox.analysis.samples import Row, across_steps, as_text, panel, picture_strips, some_steps
 from grpox.runs.run_folder import RunFolder
 from grpox.runtime.files import replacing
 from grpox.runtime.redaction import redact
-
-# The page's first sections, and the metrics in each. A metric that no pattern takes goes to a
-# section named after its prefix.
-_SECTIONS = {
-    "Reward": ("reward", "accuracy", "reward_std", "frac_.*", "unreadable_ratio", "rewards/.*"),
-    "Evaluation": ("eval_reward", "eval_accuracy", "eval_.*"),
-    "Length": ("completions/.*",),
-    "Optimisation": ("entropy", "loss", "grad_norm", "learning_rate", "kl", "clip_ratio/.*"),
-    "Timing": ("step_time", "time/.*", "speed/.*"),
-}
-# Metrics that share a chart, and its title. The group in a pattern names the line.
-_SHARED_CHARTS = (
-    (r"completions/(mean|min|max|mean_terminated)_length", "completions/*_length"),
-    (r"clip_ratio/(.*)", "clip_ratio/*"),
-    (r"time/(?!compile)(.*)", "time/*"),
-)
-_BY_DOMAIN = re.compile(r"(eval_.+?/(?:accuracy|reward))\[(.*)\]", re.DOTALL)
 
 
 def write_run_report(folder: RunFolder) -> Path:
     """Writes report.html from what the folder holds so far, and returns its path."""
     record = redact(folder.read_record())
     training, evaluation = folder.read("metrics"), folder.read("eval_metrics")
-    lines = metric_lines(training) | metric_lines(evaluation)
+    lines = with_bands(metric_lines(training) | metric_lines(evaluation))
     if _is_flow(record):  # Every path has the same length.
         lines = {key: line for key, line in lines.items() if "completions/" not in key}
+    run_name = name_of(folder)
+    trained, evaluated = some_steps(folder, "completions"), some_steps(folder, "evaluations")
     page = templates().get_template("run.html")
     html = page.render(
-        name=folder.path.name,
+        name=run_name.title,
+        run_name=run_name,
         facts=_facts(record, training),
         held_out=_held_out(evaluation),
         domains=_domains(evaluation),
         picture_strips=picture_strips(folder) if _is_flow(record) else (),
-        sections=_calibration(folder, record) | _sections(lines),
+        leading=[*leading_charts(lines), *_calibration(evaluated, record)],
+        groups=grouped_charts(lines),
+        histories={} if _is_flow(record) else dict(enumerate(across_steps(evaluated), start=1)),
         browsers={
-            "Training completions": by_step(folder, "completions"),
-            "Held-out completions": by_step(folder, "evaluations"),
+            "Training completions": {step: panel(rows) for step, rows in trained.items()},
+            "Held-out completions": {step: panel(rows) for step, rows in evaluated.items()},
         },
         settings=list(_flatten(record.pop("config", {}))),
         provenance=list(_flatten(record)),
@@ -67,13 +56,10 @@ def _is_flow(record: Row) -> bool:
     return bool(record.get("config", {}).get("model", {}).get("flow"))
 
 
-def _calibration(folder: RunFolder, record: Row) -> dict[str, list[Markup]]:
+def _calibration(evaluated: Mapping[int, Sequence[Row]], record: Row) -> list[Markup]:
     """For a scorer's fit, the reliability plots of its last evaluation."""
     is_fit = record.get("config", {}).get("scorer", {}).get("kind")
-    steps = folder.steps("evaluations") if is_fit else []
-    if not steps:
-        return {}
-    return {"Calibration": reliability_plots(folder.rows("evaluations", {steps[-1]}))}
+    return reliability_plots(evaluated[max(evaluated)]) if is_fit and evaluated else []
 
 
 def _facts(record: Row, training: Sequence[Row]) -> dict[str, str]:
@@ -82,7 +68,8 @@ def _facts(record: Row, training: Sequence[Row]) -> dict[str, str]:
         part = record.get(key)
         facts[key.title()] = str((part.get("name") if isinstance(part, dict) else part) or "–")
     last = training[-1] if training else {}
-    facts["Steps"] = f"{last.get('step', 0):,}"
+    done, planned = last.get("step", 0), record.get("config", {}).get("steps") or 0
+    facts["Steps"] = f"{done:,} of {planned:,}" if done < planned else f"{done:,}"
     if last.get("num_tokens"):
         unit = "Denoising steps" if _is_flow(record) else "Sampled tokens"
         facts[unit] = number(last["num_tokens"])
@@ -114,7 +101,7 @@ def _domains(evaluation: Sequence[Row]) -> dict[str, dict[str, Row]]:
     """For each metric of a set, its first and last value in each domain."""
     tables: dict[str, dict[str, Row]] = {}
     for key, line in metric_lines(evaluation).items():
-        if match := _BY_DOMAIN.fullmatch(key):
+        if match := BY_DOMAIN.fullmatch(key):
             change = _change(Line(match[1], line.x, line.y))
             tables.setdefault(change["label"], {})[as_text(match[2], 200)] = change
     return tables
@@ -147,36 +134,6 @@ def metric_lines(rows: Sequence[Row]) -> dict[str, Line]:
         if values.ndim == 1 and (finite := np.isfinite(values)).any():
             lines[key] = Line(key, steps[finite], values[finite])
     return lines
-
-
-def _sections(lines: Mapping[str, Line]) -> dict[str, list[Markup]]:
-    left = dict(lines)
-    sections: dict[str, list[Line]] = collections.defaultdict(list)
-    for title, patterns in _SECTIONS.items():
-        for pattern in patterns:
-            for key in [key for key in left if re.fullmatch(pattern, key)]:
-                sections[title].append(left.pop(key))
-    for key in sorted(left, key=lambda key: ("/" not in key, key)):
-        sections[key.partition("/")[0] if "/" in key else "Other"].append(left[key])
-    return {title: _charts(members) for title, members in sections.items()}
-
-
-def _charts(lines: Sequence[Line]) -> list[Markup]:
-    charts = collections.defaultdict(list)
-    for line in lines:
-        title, label = _chart_of(line.label)
-        charts[title].append(Line(label, line.x, line.y))
-    return [line_chart(title, members) for title, members in charts.items()]
-
-
-def _chart_of(key: str) -> tuple[str, str]:
-    """The title of a metric's chart, and the label of its line there."""
-    if match := _BY_DOMAIN.fullmatch(key):
-        return f"{match[1]} by domain", match[2]
-    for pattern, title in _SHARED_CHARTS:
-        if match := re.fullmatch(pattern, key):
-            return title, match[1]
-    return key, key
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpox.analysis.figures import number
@@ -13,18 +13,53 @@ Row = dict[str, Any]
 
 _STEPS_TO_BROWSE = 12
 _SAMPLES_PER_PANEL = 12
+_PROMPTS_TO_COMPARE = 12
+_STEPS_TO_COMPARE = 6
+_SAMPLES_TO_COMPARE = 2
 _TEXT_CHARACTERS = 6000
 _PROMPTS_WITH_PICTURES = 16
 _PICTURES_PER_STRIP = 8
 
 
-def by_step(folder: RunFolder, log: str) -> dict[int, list[Row]]:
-    """Some completions of some steps, the first and last among them."""
+def some_steps(folder: RunFolder, log: str) -> dict[int, list[Row]]:
+    """All of a log's rows for some steps, the first and last among them."""
     steps = set(spaced(folder.steps(log), _STEPS_TO_BROWSE))
     rows_by_step = collections.defaultdict(list)
     for row in folder.rows(log, steps):
         rows_by_step[row["step"]].append(row)
-    return {step: panel(rows) for step, rows in rows_by_step.items()}
+    return dict(rows_by_step)
+
+
+def across_steps(evaluated: Mapping[int, Sequence[Row]]) -> list[Row]:
+    """Some held-out prompts, each with how it was answered at some steps.
+
+    An evaluation draws the same random numbers at every step, so a prompt's first completions
+    differ from step to step only because the weights do.
+    """
+    by_prompt: dict[tuple[Any, ...], dict[int, list[Row]]] = {}
+    for step in spaced(sorted(evaluated), _STEPS_TO_COMPARE):
+        for row in evaluated[step]:
+            if "sample" in row:  # A scorer's rows are not sampled.
+                # A resumed run may have another prompt at the same place.
+                key = row.get("set"), row.get("index"), str(row.get("prompt"))
+                by_prompt.setdefault(key, {}).setdefault(step, []).append(row)
+    repeated = [steps for steps in by_prompt.values() if len(steps) > 1]
+    return [_history(steps) for steps in spaced(repeated, _PROMPTS_TO_COMPARE)]
+
+
+def _history(rows_by_step: Mapping[int, Sequence[Row]]) -> Row:
+    """One prompt, as `_sample` gives it, with its `steps`."""
+    steps = {}
+    for step, rows in rows_by_step.items():
+        judged = [row["correct"] for row in rows if row.get("correct") is not None]
+        rewards = [row["reward"] for row in rows if row.get("reward") is not None]
+        steps[step] = {
+            "right": f"{sum(judged):g} of {len(judged)}" if judged else None,
+            "reward": number(sum(rewards) / len(rewards)) if rewards else None,
+            "samples": [_sample(row) for row in rows[:_SAMPLES_TO_COMPARE]],
+        }
+    first, *_ = rows_by_step.values()
+    return _sample(first[0]) | {"steps": steps}
 
 
 def picture_strips(folder: RunFolder) -> Sequence[dict[int, list[Row]]]:

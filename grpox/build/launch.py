@@ -15,9 +15,11 @@ from grpox.runs import resume
 from grpox.runs.checkpoints import saved_steps
 from grpox.runs.logs import check_wandb, forget_evaluations
 from grpox.runs.progress import Progress
+from grpox.runs.recording import Reporting
 from grpox.runs.run_folder import RunFolder
 from grpox.runtime import activity, hosts
 from grpox.runtime.files import writing
+from grpox.training.callbacks import Callback
 
 
 def open_progress(config: Config) -> Progress:
@@ -51,11 +53,13 @@ def launch(spec: RunSpec, folder: RunFolder, progress: Progress) -> None:
         _claim(spec, folder, record, stack)
         unseen = f"{folder.location} is not there. All processes must see the same --workdir."
         hosts.on_every_process(lambda: require(folder.is_visible(), unseen))
+        watchers: list[Callback] = []
         if hosts.is_leader():
+            watchers.append(Reporting(lambda: _write_report(folder, has_failed=False)))
             stack.callback(folder.upload)
             stack.push(lambda failure, *_: _write_report(folder, has_failed=failure is not None))
         with activity.doing("Loading the weights"):
-            run_loop(spec, folder, progress, record)
+            run_loop(spec, folder, progress, record, watchers)
 
 
 @hosts.on_leader

@@ -1,11 +1,14 @@
-"""The callbacks that write to a run's folder: its logs, its checkpoints and its profile."""
+"""The callbacks that write to a run's folder: its logs, checkpoints, report and profile."""
 
 import contextlib
 import dataclasses
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
+from grpox.core.errors import UserError
 from grpox.runs.logs import Logs
 from grpox.runs.rescue import Rescue
 from grpox.runs.saver import Saver
@@ -13,6 +16,8 @@ from grpox.runtime import activity
 from grpox.training.callbacks import Action, Callback, FinishedStep
 
 _SAVING = "Saving a checkpoint"
+_SECONDS_BETWEEN_REPORTS = 60.0
+_MOST_TIME_IN_REPORTS = 0.01  # As a share of the run's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +69,27 @@ class Checkpointing(Callback):
         with self.rescue.guarding(step), activity.doing(_SAVING):
             self.saver.wait()
         self.rescue.leave_if_lost(step)
+
+
+class Reporting(Callback):
+    """Keeps the run's page current. It goes by elapsed time, so that a short run pays nothing.
+
+    Args:
+        write: writes the page from the logs. It must therefore follow `Logging`.
+    """
+
+    def __init__(self, write: Callable[[], object]) -> None:
+        self._write = write
+        self._due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
+    def on_log(self, step: FinishedStep) -> None:
+        began = time.monotonic()
+        if began < self._due or step.is_last:  # The page is written when the run ends.
+            return
+        with contextlib.suppress(UserError, OSError):  # No run should end for the sake of its page.
+            self._write()
+        now = time.monotonic()
+        self._due = now + max(_SECONDS_BETWEEN_REPORTS, (now - began) / _MOST_TIME_IN_REPORTS)
 
 
 @dataclasses.dataclass(frozen=True)
