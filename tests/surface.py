@@ -25,6 +25,7 @@ from grpox.runtime import hardware
 from tests.requirements import ROOT
 
 RELEASED = ROOT / "tests/fixtures/surface.txt"
+CORRECTED = ROOT / "tests/fixtures/surface_corrections.txt"
 # What only grpox itself may use of public classes.
 PRIVATE = {
     "Batch": {"restore_row", "stored_row"},
@@ -170,10 +171,19 @@ def current():
     return {*python(), *commands(), *names()}
 
 
-def released():
+def recorded():
     return set(RELEASED.read_text().splitlines())
+
+
+def corrected():
+    """The recorded lines that described a wrong result."""
+    return {line for line in CORRECTED.read_text().splitlines() if line and line[0] != "#"}
+
+
+def released():
+    return recorded() - corrected()
 
 
 if __name__ == "__main__":
     RELEASED.touch()
-    RELEASED.write_text("".join(f"{line}\n" for line in sorted(released() | current())))
+    RELEASED.write_text("".join(f"{line}\n" for line in sorted(recorded() | current())))

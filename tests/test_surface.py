@@ -20,6 +20,10 @@ def test_nothing_becomes_public_unnoticed():
     assert sorted(surface.current() - surface.released()) == [], "Run python -m tests.surface."
 
 
+def test_a_corrected_line_was_recorded_and_is_true_no_longer():
+    assert surface.corrected() <= surface.recorded() - surface.current()
+
+
 def test_an_editor_can_list_the_names():
     assert set(grpox.__all__) <= set(dir(grpox))
 

@@ -10,6 +10,7 @@ from grpox.core.method import Method
 from grpox.models.source import cached_fingerprint
 from grpox.rewards.spec import as_reward
 from grpox.runs.checkpoints import saved_steps
+from grpox.runs.corrected_defaults import with_implied_settings, with_recorded_defaults
 from grpox.runs.record import OBJECT, Record, storable
 from grpox.runs.run_folder import RunFolder
 from grpox.runtime import hosts
@@ -45,6 +46,7 @@ def with_stored(given: Tree, folder: RunFolder) -> Tree:
         given = merge(stored, given)
     if not has_saved:
         return given
+    given = with_recorded_defaults(given, flatten(record["method"]["settings"], "method."))
     chosen = {
         key: value
         for key, value in record["chosen"].items()
@@ -176,7 +178,7 @@ def _read_on_leader(folder: RunFolder) -> tuple[Record | None, bool]:
 def _changes(stored: Record, new: Record) -> list[str]:
     """A line for each difference between the records that makes them different experiments."""
     after = identity_of(new)
-    before = _implied_settings(after) | identity_of(stored)
+    before = _implied_settings(after) | with_implied_settings(identity_of(stored))
     if is_same_model(stored["model"], new["model"]):
         del before["the model's hash"]
     if before["optimizer.horizon"] is None:  # So far the run has had no steps to fix one.
