@@ -6,6 +6,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
+TRACKIO = ["trackio>=0.47"]
+MLFLOW = ["mlflow-skinny>=3.19", "sqlalchemy>=2.1", "alembic>=1.20"]  # These two for SQLite.
 
 setup(
     name="grpox",
@@ -57,6 +59,8 @@ setup(
         "demos": ["scikit-learn>=1.9"],
         "miniwob": ["miniwob>=1.1,<2", "selenium>=4.51"],
         "wandb": ["wandb>=0.32"],
+        "trackio": TRACKIO,
+        "mlflow": MLFLOW,
         "tpu": ["jax[tpu]"],
         "cuda12": ["jax[cuda12]"],
         "cuda13": ["jax[cuda13]"],
@@ -68,6 +72,8 @@ setup(
             "scikit-learn>=1.9",
             "datasets>=5.2",
             "wandb>=0.32",
+            *TRACKIO,
+            *MLFLOW,
             "reasoning-gym==0.1.25",
             "miniwob>=1.1,<2",
             "selenium>=4.51",

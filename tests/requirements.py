@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED = ROOT.parent / "shared"
 SLOW = {"torch", "trl", "peft", "accelerate", "lean", "lake", "chromium", "chromedriver"}
+SLOW |= {"trackio", "mlflow"}
 
 running_quick_test = False  # conftest.py keeps this current.
 

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from grpox.analysis.report import write_run_report
+from grpox.analysis.run_name import name_of
 from grpox.build.language import lora_settings
 from grpox.build.record import make_record, with_folders_hashes
 from grpox.build.spec import RunSpec
 from grpox.build.training import run_loop
 from grpox.config.schema import Config
 from grpox.core.errors import UserError, refusing_exit, require
-from grpox.runs import resume
+from grpox.runs import dashboards, resume
 from grpox.runs.checkpoints import saved_steps
 from grpox.runs.logs import check_wandb, forget_evaluations
 from grpox.runs.progress import Progress
@@ -23,9 +24,10 @@ from grpox.training.callbacks import Callback
 
 
 def open_progress(config: Config) -> Progress:
-    """Where a run's messages go. Also checks that its dashboard can be written to."""
+    """Where a run's messages go. Also checks that its dashboards are installed."""
     if config.log.wandb_project:
         check_wandb()
+    dashboards.check_installed(config.log)
     return Progress(config.log.quiet or not hosts.is_leader())
 
 
@@ -53,11 +55,11 @@ def launch(spec: RunSpec, folder: RunFolder, progress: Progress) -> None:
         _claim(spec, folder, record, stack)
         unseen = f"{folder.location} is not there. All processes must see the same --workdir."
         hosts.on_every_process(lambda: require(folder.is_visible(), unseen))
-        watchers: list[Callback] = []
         if hosts.is_leader():
-            watchers.append(Reporting(lambda: _write_report(folder, has_failed=False)))
             stack.callback(folder.upload)
             stack.push(lambda failure, *_: _write_report(folder, has_failed=failure is not None))
+        watchers: list[Callback] = []  # The first process alone has any.
+        hosts.on_leader(lambda: watchers.extend(_open_watchers(spec, folder, progress, stack)))()
         with activity.doing("Loading the weights"):
             run_loop(spec, folder, progress, record, watchers)
 
@@ -84,6 +86,17 @@ def _claim(
         with writing(folder.path):
             backbone.model.describe_in(folder.path / "model", backbone.format.jinja, has_adapter)
     folder.upload()
+
+
+def _open_watchers(
+    spec: RunSpec, folder: RunFolder, progress: Progress, stack: contextlib.ExitStack
+) -> list[Callback]:
+    """The callbacks that keep the run's page and its dashboards current, until `stack` closes."""
+    title = name_of(folder).title
+    return [
+        Reporting(lambda: _write_report(folder, has_failed=False)),
+        *dashboards.open_dashboards(spec.config.log, folder, title, stack, progress.warn),
+    ]
 
 
 def _write_report(folder: RunFolder, has_failed: bool) -> None:

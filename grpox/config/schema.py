@@ -246,6 +246,8 @@ class LogConfig:
     completions: int = setting(16, "Samples written per step", 0)
     tensorboard: bool = setting(True, "Write TensorBoard events")
     wandb_project: str | None = setting(None, "Log to this W&B project")
+    trackio_project: str | None = setting(None, "Log to this Trackio project")
+    mlflow_experiment: str | None = setting(None, "Log to this MLflow experiment")
     quiet: bool = setting(False, "Show warnings only")
     profile: bool = setting(False, "`--profile`: write a JAX trace of the second step")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from grpox.core.errors import UserError, require
-from grpox.runs.run_folder import LOGS, RunFolder
+from grpox.runs.run_folder import DASHBOARD_ID, LOGS, RunFolder
 from grpox.runtime import hosts
 from grpox.runtime.files import writing
 
@@ -45,7 +45,8 @@ class FolderGuard:
         with contextlib.ExitStack() as stack, writing(root):
             self._descriptor = os.open(root, os.O_RDONLY)
             stack.callback(os.close, self._descriptor)
-            for file in (root / "config.json", root / "wandb_id", *(root / "model").rglob("*")):
+            named = (root / name for name in ("config.json", "wandb_id", DASHBOARD_ID))
+            for file in (*named, *(root / "model").rglob("*")):
                 if file.is_file():
                     self._descriptions[file.relative_to(root)] = file.read_bytes()
             for file in map(self._phase.log_path, LOGS):  # Once open, they outlive their names.

@@ -18,6 +18,7 @@ from grpox.runtime.redaction import redact
 
 FORMAT_VERSION = 1
 LOGS = ("metrics", "eval_metrics", "completions", "evaluations")
+DASHBOARD_ID = "dashboard_id"  # The file by which Trackio and MLflow know a resumed run.
 
 _RECORD = "config.json"
 _LOCK = ".grpox.lock"
@@ -67,7 +68,8 @@ class RunFolder:
 
     @functools.cached_property
     def _mirror(self) -> Mirror:
-        return Mirror(self.store, (_RECORD, "model", "wandb_id", *(f"{log}.jsonl" for log in LOGS)))
+        logs = (f"{log}.jsonl" for log in LOGS)
+        return Mirror(self.store, (_RECORD, "model", "wandb_id", DASHBOARD_ID, *logs))
 
     def upload(self) -> None:
         """Brings a bucket up to date with the local copy."""
