@@ -86,7 +86,14 @@ def test_drpo_weighs_a_domain_by_the_inverse_of_its_mean_reward(run):
     step = run.step("drpo", "y y y n", {"drpo": {"clusters": False}})
     easy, hard = step.batch.extras["domain_weights"]
     np.testing.assert_allclose(hard / easy, 2, rtol=1e-3)
-    assert not run.warnings
+    assert ["fewer than 10 prompts" in warning for warning in run.warnings] == [True]
+
+
+@collector("lead_reward")
+def test_grpo_lead_finds_no_loop_where_no_verifier_has_looked_for_an_answer(run):
+    step = run.step("grpo_lead", "y n n n")
+    assert step.batch.extras["loops"].tolist() == [[False, False]] * 2
+    assert step.metrics["lead_reward/looping_share"] == 0
 
 
 @collector("nthr")
