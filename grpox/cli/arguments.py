@@ -121,6 +121,9 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("run", metavar="RUN", help="a run folder, or RUN:STEP or RUN:best")
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--adapter-only", action="store_true", help="a LoRA adapter for PEFT")
+    export.add_argument(
+        "--push", metavar="OWNER/NAME", help="upload it to the hub with a model card, privately"
+    )
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
 
     data = command("data", "Print a data set's rows as training will see them.", "--config")

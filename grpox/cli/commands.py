@@ -18,6 +18,7 @@ from grpox.config.resolve import Tree
 from grpox.core.errors import UserError, require
 from grpox.runs.logs import json_line
 from grpox.runs.run_folder import RunFolder
+from grpox.runtime import output
 from grpox.runtime.files import replacing
 from grpox.runtime.output import printable
 
@@ -108,7 +109,10 @@ def run_versus(args: Namespace, settings: Tree) -> None:
 
 def run_export(args: Namespace, settings: Tree) -> None:
     _leave_accelerators_alone()
-    print(grpox.export(args.run, args.out, adapter_only=args.adapter_only, dtype=args.dtype))
+    options = {"adapter_only": args.adapter_only, "dtype": args.dtype, "push": args.push}
+    print(grpox.export(args.run, args.out, **options))
+    if args.push:
+        output.say(f"Pushed to {args.push} on the hub.")
 
 
 def run_data(args: Namespace, settings: Tree) -> None:
