@@ -52,6 +52,16 @@ class AtBudget:
     coarse: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class PairedScores:
+    """The scores by seed of a baseline and an arm, with `amount` and `coarse` as in `AtBudget`."""
+
+    baseline: Mapping[int, float]
+    arm: Mapping[int, float]
+    amount: float
+    coarse: bool
+
+
 def compare_at(
     unit: str, curves: Mapping[str, Mapping[int, Curve]], against: Mapping[str, str]
 ) -> dict[str, AtBudget]:
@@ -61,8 +71,9 @@ def compare_at(
     """
     compared = {}
     for name, baseline in against.items():
-        if at_budget := _compare_pair(unit, curves[baseline], curves[name], len(against)):
-            compared[name] = at_budget
+        paired = paired_scores(unit, curves[baseline], curves[name])
+        if paired and (verdict := compare_by_seed(paired.baseline, paired.arm, len(against))):
+            compared[name] = AtBudget(paired.amount, verdict, paired.coarse)
     return compared
 
 
@@ -73,10 +84,10 @@ def mean_curve(label: str, unit: str, curves: Sequence[Curve]) -> Line:
     return Line(label, x, *np.transpose(points))
 
 
-def _compare_pair(
-    unit: str, baseline: Mapping[int, Curve], arm: Mapping[int, Curve], comparisons: int
-) -> AtBudget | None:
-    """Compares two arms at the most that all their paired runs have spent, if that is known."""
+def paired_scores(
+    unit: str, baseline: Mapping[int, Curve], arm: Mapping[int, Curve]
+) -> PairedScores | None:
+    """Two arms' scores at the most that all their paired runs have spent, if that is known."""
     seeds = baseline.keys() & arm.keys()
     runs = [side[seed] for side in (baseline, arm) for seed in seeds]
     reaches = [run.reach(unit) for run in runs]
@@ -90,6 +101,5 @@ def _compare_pair(
             return {seed: curves[seed].final for seed in seeds}
         return {seed: curves[seed].at(unit, amount) for seed in seeds}
 
-    verdict = compare_by_seed(scores(baseline), scores(arm), comparisons)
     coarse = any(run.scores.size == 2 and amount not in run.spent[unit] for run in runs)
-    return AtBudget(amount, verdict, coarse) if verdict else None
+    return PairedScores(scores(baseline), scores(arm), amount, coarse)

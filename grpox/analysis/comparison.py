@@ -1,7 +1,7 @@
 """Compares arms, and writes the page, the tables and the figures."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from grpox.analysis import formats, tables, wording
@@ -10,7 +10,6 @@ from grpox.analysis.findings import Findings
 from grpox.analysis.paper_figures import paper_figures
 from grpox.analysis.samples import Row
 from grpox.analysis.statistics import Verdict
-from grpox.analysis.sweep_folder import Arm
 from grpox.runtime.files import replacing
 
 
@@ -20,7 +19,7 @@ class Comparison:
 
     Attributes:
         report: the path of report.html. The other files are beside it.
-        verdicts: on the headline score at equal steps, or at the token budget that the runs
+        verdicts: on the chosen metric at equal steps, or at the token budget that the runs
             share, for each arm that could be compared.
         runs: the folder of each finished run, by arm and seed.
         failures: the message of each run that failed, by arm and seed.
@@ -45,13 +44,14 @@ class Comparison:
         return "\n".join([*self._lines, f"Report: {self.report}"])
 
 
-def write_comparison(arms: Sequence[Arm], folder: Path) -> Comparison:
-    """Compares what the arms have finished so far, and writes every file into the folder."""
-    findings = Findings(arms)
+def write_comparison(findings: Findings, folder: Path) -> Comparison:
+    """Writes every file of a comparison into the folder."""
     comparison = Comparison(
         report=folder / "report.html",
         verdicts={name: at_budget.verdict for name, at_budget in findings.verdicts.items()},
-        runs={(arm.name, seed): run.path for arm in arms for seed, run in arm.runs.items()},
+        runs={
+            (arm.name, seed): run.path for arm in findings.arms for seed, run in arm.runs.items()
+        },
         failures=findings.failures,
         pending=findings.pending,
         rows=tables.arm_rows(findings),

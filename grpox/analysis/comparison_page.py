@@ -12,6 +12,7 @@ from grpox.analysis import samples, wording
 from grpox.analysis.budgets import UNITS
 from grpox.analysis.figures import Line, interval_plots, line_chart, templates
 from grpox.analysis.findings import SCORE, Findings
+from grpox.analysis.rate_search import choose_rate, has_choice, is_at_edge
 from grpox.analysis.results import Measure, Result
 from grpox.analysis.samples import Row
 from grpox.analysis.settings import arm_settings, differing
@@ -36,6 +37,7 @@ _STRETCHES = 50  # A training curve is drawn as the means of so many stretches o
 def comparison_page(findings: Findings, folder: Path) -> str:
     """The page, with links that work from `folder`."""
     first_runs = findings.first_runs()
+    searched = [arm for arm in findings.arms if has_choice(arm.search)]
     html = (
         templates()
         .get_template("comparison.html")
@@ -52,6 +54,8 @@ def comparison_page(findings: Findings, folder: Path) -> str:
             costs={title: Measure(key) for key, title in _COSTS.items()},
             curves=_curves(findings),
             rates=sorted({rate for arm in findings.arms for rate in arm.search}),
+            chosen_rates={arm.name: choose_rate(arm.search) for arm in searched},
+            at_edge=[arm.name for arm in searched if is_at_edge(arm.search)],
             changes=_changes(findings),
             completions={
                 name: samples.panel(run.samples)

@@ -6,12 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from grpox.analysis.budgets import UNITS, Curve, compare_at, mean_curve
+from grpox.analysis.added_seeds import SeedPlan, Stage, current_stage
+from grpox.analysis.budgets import UNITS, AtBudget, Curve, compare_at, mean_curve, paired_scores
 from grpox.analysis.figures import Line
-from grpox.analysis.results import Measure, Result, mean_over, read_result, sets_of
+from grpox.analysis.rate_search import choose_rate, has_choice
+from grpox.analysis.results import Measure, Result, mean_over, metric_names, read_result, sets_of
 from grpox.analysis.samples import Row
-from grpox.analysis.statistics import Verdict, compare_by_seed
+from grpox.analysis.statistics import Verdict, compare_by_seed, judged
 from grpox.analysis.sweep_folder import Arm, headline
+from grpox.config.criterion import Criterion, check_units, is_share, logged_name
+from grpox.core.errors import unknown
 from grpox.core.estimates import mean_interval
 
 SCORE = Measure("score")
@@ -34,8 +38,13 @@ class Findings:
 
     Attributes:
         against: the baseline of each arm that has one.
-        metric: the headline score, `accuracy` if every run has it, else `reward`.
+        criterion: how the arms are judged.
+        default_metric: `accuracy` if every run has it, else `reward`.
+        metric: the name of the score: the criterion's metric, or else the default.
+        plan: the seeds of a sweep that adds them.
+        stages: by arm, how far its comparison has come with that plan.
         results: by arm and seed.
+        curves: each run's score as it spends, by arm and seed.
         unit: that of the verdicts: `tokens` if all runs have one token budget, else `steps`.
         budgets: by unit and arm, for the arms that can be compared.
         verdicts: those of `budgets` that are in `unit`, by arm.
@@ -44,8 +53,16 @@ class Findings:
         pending: the arm and seed of each run that has not finished.
     """
 
-    def __init__(self, arms: Sequence[Arm]) -> None:
-        self.arms = arms
+    def __init__(
+        self,
+        arms: Sequence[Arm],
+        criterion: Criterion | None = None,
+        plan: SeedPlan | None = None,
+        remarks: Sequence[str] = (),
+    ) -> None:
+        """`remarks` are notes about the comparison that the arms' runs do not show."""
+        self.arms, self.criterion, self.plan = arms, criterion or Criterion(), plan
+        self._remarks = remarks
         self.against = {arm.name: arm.against for arm in arms if arm.against is not None}
         runs = {
             (arm.name, seed): read_result(run) for arm in arms for seed, run in arm.runs.items()
@@ -55,7 +72,12 @@ class Findings:
         scored = [run for run in runs.values() if math.isfinite(headline(run.evaluations[-1]))]
         last_evaluations = [run.evaluations[-1] for run in scored]
         all_have_accuracy = all("eval_accuracy" in row for row in last_evaluations)
-        self.metric = "accuracy" if all_have_accuracy else "reward"
+        self.default_metric = "accuracy" if all_have_accuracy else "reward"
+        self.metric = self.criterion.metric or self.default_metric
+        self._logged_name = logged_name(self.metric)
+        if last_evaluations:
+            _check_metric(self._logged_name, last_evaluations)
+            check_units(self.criterion, self.metric)
         self._final_sets = self._shared_sets(last_evaluations)
         all_evaluations = [row for run in scored for row in run.evaluations]
         self._curve_sets = self._shared_sets(all_evaluations) or self._final_sets
@@ -65,28 +87,34 @@ class Findings:
 
         missing = {(arm.name, seed): why for arm in arms for seed, why in arm.missing.items()}
         self.results: dict[str, dict[int, Result]] = {arm.name: {} for arm in arms}
-        self._curves: dict[str, dict[int, Curve]] = {arm.name: {} for arm in arms}
+        self.curves: dict[str, dict[int, Curve]] = {arm.name: {} for arm in arms}
         for (name, seed), result in runs.items():
             curve = self._curve(result)
             if math.isfinite(curve.final):
-                self.results[name][seed], self._curves[name][seed] = result, curve
+                self.results[name][seed], self.curves[name][seed] = result, curve
             else:
-                missing[name, seed] = _NO_SCORE
+                missing[name, seed] = self._why_unscored()
+        self.budgets = {unit: self._compare_at(unit) for unit in UNITS}
+        self.stages: dict[str, Stage] = {}
+        if plan is not None:
+            self.stages, self.budgets[self.unit] = self._follow(plan)
+            missing = dict.fromkeys(self._lacking_runs()) | missing
         self.failures = {run: why for run, why in missing.items() if why is not None}
         self.pending = [run for run, why in missing.items() if why is None]
-        self.budgets = {unit: compare_at(unit, self._curves, self.against) for unit in UNITS}
         self.verdicts = self.budgets[self.unit]
-        self.cells = {measure: self._cells(values) for measure, values in self._values().items()}
+        self.cells = {key: self._cells(key, values) for key, values in self._values().items()}
 
     def is_share(self, measure: Measure = SCORE) -> bool:
         """Whether a measure lies from 0 to 1, and so is shown in percent."""
-        return self.metric == "accuracy" if measure == SCORE else measure.metric.startswith("pass@")
+        return is_share(self.metric if measure == SCORE else measure.metric)
 
     def benchmarks(self) -> list[Measure]:
         """Each set's pass@k, and its reward where that says more."""
         whole = [measure for measure in self.cells if measure.set and not measure.difficulty]
-        judged = {m.set for m in whole if m.metric != "reward" and self.metric == "accuracy"}
-        return [m for m in whole if m.metric != "reward" or m.set not in judged]
+        if self.default_metric == "reward":
+            return whole
+        with_pass_at_k = {m.set for m in whole if m.metric != "reward"}
+        return [m for m in whole if m.metric != "reward" or m.set not in with_pass_at_k]
 
     def first_runs(self) -> dict[str, tuple[int, Result]]:
         """The first finished seed of each arm that has one, and its result."""
@@ -94,7 +122,7 @@ class Findings:
 
     def held_out(self, name: str, unit: str) -> Line:
         """An arm's mean score as it spends, with its 95% band. Accuracy is in percent."""
-        line = mean_curve(name, unit, list(self._curves[name].values()))
+        line = mean_curve(name, unit, list(self.curves[name].values()))
         if not self.is_share():
             return line
         rows = np.array([line.y, line.low, line.high])
@@ -115,6 +143,8 @@ class Findings:
 
     def notes(self) -> Iterator[str]:
         """What a reader must know before trusting the numbers."""
+        yield from self._remarks
+        yield from self._notes_on_seeds_and_rates()
         runs = [(name, run) for name, by_seed in self.results.items() for run in by_seed.values()]
         hashes = [(name, run.record.get("evaluation_sha256")) for name, run in runs]
         if odd_arms := dict.fromkeys(name for name, sha256 in hashes if sha256 != hashes[0][1]):
@@ -124,10 +154,11 @@ class Findings:
                 "from that."
             )
         last_evaluations = [run.evaluations[-1] for _, run in runs]
-        if self.metric == "reward" and any("eval_accuracy" in row for row in last_evaluations):
+        fell_back = self.criterion.metric is None and self.metric == "reward"
+        if fell_back and any("eval_accuracy" in row for row in last_evaluations):
             yield "Some arms' rewards give no accuracy, so all arms are compared by reward."
         shared = self._final_sets
-        if shared and any(set(sets_of(row, self.metric)) > set(shared) for row in last_evaluations):
+        if shared and any(self._sets(row) > set(shared) for row in last_evaluations):
             yield f"The score covers only the sets that every run has: {', '.join(shared)}."
         if self._curve_sets != shared:
             yield (
@@ -143,15 +174,71 @@ class Findings:
                 "step; scores and benchmarks are from each arm's own."
             )
 
+    def _notes_on_seeds_and_rates(self) -> Iterator[str]:
+        if capped := [name for name, stage in self.stages.items() if stage.is_capped]:
+            yield (
+                f"The seeds of {', '.join(capped)} reached `max_seeds` before the precision that "
+                "`detect` asks for. The intervals hold, but can miss a difference of that size."
+            )
+        first_runs = self.first_runs()
+        for arm in self.arms:
+            if arm.name in first_runs and has_choice(arm.search):
+                config = first_runs[arm.name][1].record["config"]
+                used, preferred = config["optimizer"]["learning_rate"], choose_rate(arm.search)
+                if used != preferred and used in arm.search:
+                    yield (
+                        f"{arm.name} keeps the learning rate {used:g} that its runs began with, "
+                        f"though the search now prefers {preferred:g}. To train it again at that "
+                        "rate, remove its folder in runs/."
+                    )
+
+    def _why_unscored(self) -> str:
+        if self.criterion.metric is None:
+            return _NO_SCORE
+        return f"Its last evaluation has no value of {self.metric}."
+
+    def _compare_at(self, unit: str) -> dict[str, AtBudget]:
+        return {
+            name: dataclasses.replace(at_budget, verdict=judged(at_budget.verdict, self.criterion))
+            for name, at_budget in compare_at(unit, self.curves, self.against).items()
+        }
+
+    def _follow(self, plan: SeedPlan) -> tuple[dict[str, Stage], dict[str, AtBudget]]:
+        """By arm, each comparison's stage, and the verdicts of those that have all their seeds."""
+        stages, verdicts = {}, {}
+        for name, baseline in self.against.items():
+            paired = paired_scores(self.unit, self.curves[baseline], self.curves[name])
+            if paired is None:
+                stages[name] = Stage(tuple(plan.first))
+                continue
+            stages[name] = current_stage(plan, paired.baseline, paired.arm, len(self.against))
+            if verdict := stages[name].verdict:
+                verdict = judged(verdict, self.criterion)
+                verdicts[name] = AtBudget(paired.amount, verdict, paired.coarse)
+        return stages, verdicts
+
+    def _lacking_runs(self) -> Iterator[tuple[str, int]]:
+        """The arm and seed of each run that a stage needs, and that has no result."""
+        for name, stage in self.stages.items():
+            for arm in (self.against[name], name):
+                yield from ((arm, seed) for seed in stage.seeds if seed not in self.results[arm])
+
+    def _sets(self, evaluation: Row) -> set[str]:
+        """The sets for which an evaluation has the score."""
+        return set(sets_of(evaluation, self._logged_name))
+
     def _shared_sets(self, evaluations: Sequence[Row]) -> list[str]:
-        sets = [set(sets_of(row, self.metric)) for row in evaluations]
+        """The sets that have the score in all of the evaluations that have it at all."""
+        sets = [names for names in map(self._sets, evaluations) if names]
         return sorted(set.intersection(*sets)) if sets else []
 
     def _score(self, evaluation: Row, sets: Sequence[str]) -> float:
-        """The logged macro-average, unless that is over other sets."""
-        if sets and set(sets) != set(sets_of(evaluation, self.metric)):
-            return mean_over(evaluation, sets, self.metric)
-        score = evaluation.get(f"eval_{self.metric}")
+        """The macro-average over these sets, as it is logged if it is. A whole key has no sets."""
+        name = self._logged_name
+        key = name if name.startswith("eval_") and not sets else f"eval_{name}"
+        if sets and (key not in evaluation or set(sets) != self._sets(evaluation)):
+            return mean_over(evaluation, sets, name)
+        score = evaluation.get(key)
         return math.nan if score is None else score
 
     def _curve(self, result: Result) -> Curve:
@@ -168,21 +255,29 @@ class Findings:
         values: dict[Measure, dict[str, dict[int, float]]] = {}
         for name, results in self.results.items():
             for seed, result in results.items():
-                measures = {SCORE: self._curves[name][seed].final, **result.measures}
+                measures = {SCORE: self.curves[name][seed].final, **result.measures}
                 for measure, value in measures.items():
                     if math.isfinite(value):
                         values.setdefault(measure, {}).setdefault(name, {})[seed] = value
         return values
 
-    def _cells(self, values: dict[str, dict[int, float]]) -> dict[str, Cell]:
+    def _cells(self, measure: Measure, values: dict[str, dict[int, float]]) -> dict[str, Cell]:
         def paired(name: str) -> Verdict | None:
             baseline = values.get(self.against[name], {}) if name in self.against else {}
-            return compare_by_seed(baseline, values[name], len(self.against))
+            verdict = compare_by_seed(baseline, values[name], len(self.against))
+            return judged(verdict, self.criterion) if verdict and measure == SCORE else verdict
 
         return {
             name: Cell(*mean_interval(list(by_seed.values())), paired(name))
             for name, by_seed in values.items()
         }
+
+
+def _check_metric(name: str, evaluations: Sequence[Row]) -> None:
+    """Stops unless one of the evaluations has the metric, by its own name or by its whole key."""
+    names = {known for row in evaluations for known in metric_names(row)}
+    if name not in names and not any(name in row for row in evaluations if name != "step"):
+        raise unknown("held-out metric", name, names)
 
 
 def _shared_token_budget(runs: Iterable[Result]) -> float:

@@ -17,6 +17,16 @@ def cautious_score(scores: Sequence[float]) -> float:
     return statistics.fmean(values) - spread
 
 
+def has_choice(scores: Mapping[float, Sequence[float]]) -> bool:
+    """Whether any rate has a finite score on all of its seeds."""
+    return any(math.isfinite(cautious_score(by_seed)) for by_seed in scores.values())
+
+
+def is_at_edge(scores: Mapping[float, Sequence[float]]) -> bool:
+    """Whether the chosen rate is the lowest or the highest of several."""
+    return len(scores) > 1 and choose_rate(scores) in (min(scores), max(scores))
+
+
 def choose_rate(scores: Mapping[float, Sequence[float]]) -> float:
     """Returns the learning rate with the highest mean score less one standard deviation.
 
@@ -30,7 +40,6 @@ def choose_rate(scores: Mapping[float, Sequence[float]]) -> float:
     Raises:
         ValueError: if no rate has a finite score on all of its seeds.
     """
-    cautious = {rate: cautious_score(scores[rate]) for rate in sorted(scores)}
-    if not any(math.isfinite(score) for score in cautious.values()):
+    if not has_choice(scores):
         raise ValueError("no learning rate has a score on every seed of the search")
-    return max(cautious, key=cautious.__getitem__)
+    return max(sorted(scores), key=lambda rate: cautious_score(scores[rate]))

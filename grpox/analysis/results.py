@@ -71,6 +71,14 @@ def sets_of(evaluation: Row, metric: str = "reward") -> list[str]:
     return [match[1] for match in matches if match and f"eval_{match[1]}/{metric}" in evaluation]
 
 
+def metric_names(evaluation: Row) -> list[str]:
+    """The names of the metrics that an evaluation has for any of its sets."""
+    prefixes = [f"eval_{name}/" for name in sets_of(evaluation)]
+    names = (key.removeprefix(p) for key in evaluation for p in prefixes if key.startswith(p))
+    macro_averages = (name for name in ("reward", "accuracy") if f"eval_{name}" in evaluation)
+    return list(dict.fromkeys([*macro_averages, *names]))
+
+
 def mean_over(evaluation: Row, sets: Sequence[str], metric: str) -> float:
     """A metric's macro-average; NaN if one of the sets lacks it."""
     values = np.array([evaluation.get(f"eval_{name}/{metric}") for name in sets], float)

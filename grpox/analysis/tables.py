@@ -11,7 +11,7 @@ from grpox.analysis.samples import Row, as_text
 from grpox.analysis.statistics import Verdict
 
 _ENDS = ("", "/low", "/high")
-_VERDICT = ("verdict", "paired_seeds", "seeds_needed", "budget")
+_VERDICT = ("verdict", "as_good", "paired_seeds", "seeds_needed", "budget")
 _DIFFERENCE = tuple(f"difference{end}" for end in _ENDS)
 DIFFICULTY_COLUMNS = (
     *("arm", "against", "set", "difficulty", "metric"),
@@ -80,7 +80,7 @@ def completion_rows(findings: Findings) -> list[Row]:
 def readable(findings: Findings) -> tuple[list[list[str]], str]:
     """Arms by benchmarks as text, with the header first, and a caption."""
     measures = [SCORE, *findings.benchmarks()]
-    titles = [findings.metric.title(), *(f"{m.set} {m.metric}" for m in measures[1:])]
+    titles = [wording.title(findings.metric), *(f"{m.set} {m.metric}" for m in measures[1:])]
     table = [["Arm", "Seeds", *titles, "Against", "Difference", "Verdict"]]
     for name, results in findings.results.items():
         means = [wording.mean(_cell(findings, m, name), findings.is_share(m)) for m in measures]
@@ -88,6 +88,8 @@ def readable(findings: Findings) -> tuple[list[list[str]], str]:
         if at_budget := findings.verdicts.get(name):
             difference = wording.difference(at_budget.verdict, findings.is_share())
             verdict = at_budget.verdict.verdict
+            if at_budget.verdict.as_good:
+                verdict += f"; {wording.as_good(findings, at_budget.verdict)}"
         against = findings.against.get(name, "")
         table.append([name, str(len(results)), *means, against, difference, verdict])
     means_are = "Means over seeds ± half the 95% interval; accuracy and pass@k in percent."
@@ -118,7 +120,8 @@ def _budget(prefix: str, at_budget: AtBudget | None) -> Row:
     if at_budget is None:
         return _difference(prefix, None) | {prefix + key: None for key in _VERDICT}
     verdict = at_budget.verdict
-    values = verdict.verdict, verdict.seeds, verdict.seeds_needed, _rounded(at_budget.amount)
+    amount = _rounded(at_budget.amount)
+    values = verdict.verdict, verdict.as_good, verdict.seeds, verdict.seeds_needed, amount
     columns = {prefix + key: value for key, value in zip(_VERDICT, values, strict=True)}
     return _difference(prefix, verdict) | columns
 

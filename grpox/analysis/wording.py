@@ -2,12 +2,17 @@
 
 import collections
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from grpox.analysis.budgets import UNITS
 from grpox.analysis.figures import number
 from grpox.analysis.findings import Cell, Findings
 from grpox.analysis.statistics import Verdict
+
+
+def title(metric: str) -> str:
+    """A metric's name at the head of a column. Only plain words get a capital."""
+    return metric.capitalize() if metric.isalpha() else metric
 
 
 def amount(value: float, share: bool) -> str:
@@ -46,12 +51,33 @@ def evidence(verdict: Verdict) -> str:
     return f"{verdict.seeds} seeds; about {verdict.seeds_needed:,} needed"
 
 
+def as_good(findings: Findings, verdict: Verdict) -> str:
+    """Whether the arm is shown to be as good as its baseline; empty if there is no margin."""
+    margin = findings.criterion.margin
+    if margin is None:
+        return ""
+    size = f"{100 * margin:g} points" if findings.is_share() else f"{margin:g}"
+    return f"{'as good' if verdict.as_good else 'not shown to be as good'} within {size}"
+
+
+def search_scores(scores: Sequence[float], share: bool) -> str:
+    """The mean of a rate's validation scores, with their range if there are several."""
+    average = amount(sum(scores) / len(scores), share)
+    if len(scores) == 1:
+        return average
+    return f"{average} ({amount(min(scores), share)} to {amount(max(scores), share)})"
+
+
 def no_verdict(findings: Findings, name: str) -> str:
     """Why an arm has not been compared with its baseline."""
     baseline = findings.against[name]
     for arm in (name, baseline):
         if not findings.results[arm]:
             return f"{arm} has no finished run"
+    if stage := findings.stages.get(name):
+        paired = findings.results[name].keys() & findings.results[baseline].keys()
+        if lacking := set(stage.seeds) - paired:
+            return f"{len(lacking)} of the {len(stage.seeds)} seeds that it needs have no result"
     if findings.results[name].keys() & findings.results[baseline].keys():
         return f"no evaluation is early enough for equal {UNITS[findings.unit]}"
     return "no seed has finished in both"
@@ -62,9 +88,10 @@ def headline(findings: Findings) -> str:
     count = len(findings.against)
     unit = ", in points" if findings.is_share() else ""
     intervals = f"intervals that hold together for {count} arms" if count > 1 else "an interval"
+    direction = " (lower is better)" if findings.criterion.better == "lower" else ""
     return (
-        f"Difference in held-out {findings.metric} at equal {UNITS[findings.unit]}{unit}, paired "
-        f"by seed, with {intervals} at 95% confidence"
+        f"Difference in held-out {findings.metric}{direction} at equal {UNITS[findings.unit]}"
+        f"{unit}, paired by seed, with {intervals} at 95% confidence"
     )
 
 
@@ -75,6 +102,8 @@ def verdict_lines(findings: Findings) -> Iterator[str]:
             verdict = at_budget.verdict
             amounts = difference(verdict, findings.is_share())
             text = f"{verdict.verdict}, {amounts}, {evidence(verdict)}"
+            if verdict.as_good is not None:
+                text += f"; {as_good(findings, verdict)}"
             if at_budget.coarse:
                 text += "; read between the first and last evaluation"
         else:

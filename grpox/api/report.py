@@ -1,22 +1,33 @@
 """`grpox.report`."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 from grpox.analysis.arms import find_arms
 from grpox.analysis.comparison import Comparison, write_comparison
+from grpox.analysis.findings import Findings
 from grpox.analysis.sweep_folder import SweepFolder
+from grpox.config.criterion import Criterion, read_criterion
 from grpox.core.errors import require
 from grpox.runtime.files import local_folder, other_entries, writing
 
 _MARK = ".grpox-comparison"
+_UNPLANNED = (
+    "Seeds were added for other comparisons than these. The intervals here are plain t intervals "
+    "on the seeds that there are, and hold only approximately."
+)
 
 
 def report(
     *folders: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     baseline: str | None = None,
+    metric: str | None = None,
+    better: Literal["higher", "lower"] | None = None,
+    margin: float | None = None,
 ) -> Comparison:
     """Compares the arms of a sweep, or runs and sweeps that were launched apart.
 
@@ -25,6 +36,11 @@ def report(
         output: a new or empty folder, or one that this has written. By default a sweep's own.
         baseline: the arm that all others are compared with. By default the first, or the one that
             a sweep's arm names.
+        metric: the held-out metric that the verdicts rest on, such as `pass@8` or `length`. By
+            default that of the sweep's file, or else accuracy, or else reward.
+        better: whether a higher or a lower value is better. Accuracy, pass@k and rewards need none.
+        margin: how far an arm may fall short of its baseline and be `as_good`, in the metric's
+            units: 0.02 is 2 points of accuracy.
     """
     paths = _distinct_inputs(folders)
     require(paths, "Name the folder of a sweep, or those of the runs to compare.")
@@ -32,9 +48,27 @@ def report(
     is_one_sweep = len(paths) == 1 and SweepFolder(paths[0]).exists()
     require(output or is_one_sweep, "Give --output a folder for the comparison of these runs.")
     folder = local_folder(output or paths[0], "A report")
+    sweeps = [sweep for sweep in map(SweepFolder, paths) if sweep.exists()]
+    stored = sweeps[0].criterion() if is_one_sweep else Criterion()
+    criterion = _changed(stored, metric=metric, better=better, margin=margin)
+
+    # Seeds were added for the sweep's own comparisons, and their plan holds for no others.
+    plans = [plan for sweep in sweeps if (plan := sweep.seed_plan())]
+    is_as_planned = is_one_sweep and baseline is None and criterion.metric == stored.metric
+    if plans and is_as_planned:
+        findings = Findings(arms, criterion, plans[0])
+    else:
+        findings = Findings(arms, criterion, remarks=[_UNPLANNED] if plans else [])
     if not (is_one_sweep and folder == paths[0]):
         _claim(folder)
-    return write_comparison(arms, folder)
+    return write_comparison(findings, folder)
+
+
+def _changed(stored: Criterion, **changes: Any) -> Criterion:
+    """A sweep's criterion with the changes that are not None. Another metric starts afresh."""
+    given = {key: value for key, value in changes.items() if value is not None}
+    is_same_metric = given.get("metric", stored.metric) == stored.metric
+    return read_criterion(dataclasses.asdict(stored) | given if is_same_metric else given)
 
 
 def _distinct_inputs(folders: Sequence[str | os.PathLike[str]]) -> list[Path]:

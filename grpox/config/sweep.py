@@ -3,17 +3,26 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from grpox.config import resolve
+from grpox.config import criterion, resolve
+from grpox.config.criterion import Criterion
 from grpox.config.resolve import Tree
 from grpox.core.errors import UserError, require, unknown
 from grpox.core.settings import convert
 
 MAX_RUNS = 10_000
-_KEYS = ("base", "arms", "seeds", "learning_rates", "validation", "search_seed")
+FIRST_SEARCH_SEED = 1000
+_DEFAULT_SEARCH_SEEDS = 3
+_DEFAULT_MAX_SEEDS = 50
+_FEWEST_FIRST_SEEDS = 3
+_KEYS = (
+    *("base", "arms", "seeds", "max_seeds", "figures"),
+    *("learning_rates", "validation", "search_seed", "search_seeds"),
+    *criterion.KEYS,
+)
 _ARM_KEYS = ("grid", "against", "learning_rates")
 
 
@@ -35,12 +44,23 @@ class ArmSpec:
 
 @dataclasses.dataclass(frozen=True)
 class SweepSpec:
-    """A checked sweep. `validation` holds the prompts on which learning rates are chosen."""
+    """A checked sweep.
+
+    Attributes:
+        seeds: those that every arm runs.
+        reserve_seeds: those that may be added for `criterion.detect`, in their order.
+        search_seeds: those with which each learning rate is tried; None if the user names none.
+        validation: the prompts on which learning rates are chosen.
+        figures: the metrics that get a figure of their curves.
+    """
 
     arms: tuple[ArmSpec, ...]
     seeds: tuple[int, ...]
-    search_seed: int
+    reserve_seeds: tuple[int, ...]
+    search_seeds: tuple[int, ...] | None
     validation: Any
+    criterion: Criterion
+    figures: tuple[str, ...]
 
 
 def read_sweep(source: Any, changes: Tree) -> SweepSpec:
@@ -59,28 +79,77 @@ def read_sweep(source: Any, changes: Tree) -> SweepSpec:
         base = base_folder / Path(base).expanduser()
     base = resolve.merge(resolve.read(base), changes)
     arms = tuple(itertools.islice(_arms(given, base), MAX_RUNS + 1))
-    seeds = _seeds(given)
-    search_seed = convert(given.get("search_seed", 1000), int, "search_seed")
-    require(len(arms) * max(1, len(seeds)) <= MAX_RUNS, f"A sweep has at most {MAX_RUNS:,} runs.")
-    require(
-        search_seed not in seeds or not any(arm.learning_rates for arm in arms),
-        f"search_seed is {search_seed}, which is also one of the seeds. Choose another.",
-    )
+    seeds, search_seeds = _seeds(given.get("seeds", 5), "seeds"), _search_seeds(given)
+    judging = criterion.read_criterion(given)
+    reserve = _reserve_seeds(given, judging, seeds, search_seeds or default_search_seeds(seeds))
+    runs_per_arm = max(1, len(seeds) + len(reserve))
+    require(len(arms) * runs_per_arm <= MAX_RUNS, f"A sweep has at most {MAX_RUNS:,} runs.")
     _check_names(arms)
     arms = tuple(_with_baseline(arm, arms[0]) for arm in arms)
-    return SweepSpec(arms, seeds, search_seed, given.get("validation"))
+    figures = convert(given.get("figures", ()), tuple[str, ...], "figures")
+    sweep = SweepSpec(arms, seeds, reserve, search_seeds, given.get("validation"), judging, figures)
+    check_search_seeds(sweep, search_seeds or default_search_seeds(seeds))
+    return sweep
 
 
-def _seeds(given: Tree) -> tuple[int, ...]:
-    """The seeds, which are given as a count or as a list."""
-    listed = given.get("seeds", 5)
+def default_search_seeds(seeds: Container[int]) -> tuple[int, ...]:
+    """The search seeds of a new sweep that names none."""
+    later = (seed for seed in itertools.count(FIRST_SEARCH_SEED + 1) if seed not in seeds)
+    return FIRST_SEARCH_SEED, *itertools.islice(later, _DEFAULT_SEARCH_SEEDS - 1)
+
+
+def check_search_seeds(sweep: SweepSpec, search_seeds: tuple[int, ...]) -> None:
+    """A seed that chose the learning rate would flatter it in the comparison."""
+    shared = sorted(set(search_seeds) & {*sweep.seeds, *sweep.reserve_seeds})
+    if shared and any(arm.learning_rates for arm in sweep.arms):
+        raise UserError(
+            f"The search uses the seed {shared[0]}, which is also one of the seeds. "
+            "Choose other `search_seeds`."
+        )
+
+
+def _seeds(listed: Any, key: str, start: int = 0) -> tuple[int, ...]:
+    """Seeds that are given as a list, or as a count from `start`."""
     if type(listed) is int and listed >= 0:
-        listed = range(min(listed, MAX_RUNS + 1))
-    require(isinstance(listed, list | tuple | range), "`seeds` is a count, or a list of numbers.")
-    seeds = convert(list(listed[: MAX_RUNS + 1]), tuple[int, ...], "seeds")
-    require(len(set(seeds)) == len(seeds), "`seeds` must name none twice.")
-    require(all(0 <= seed < 2**31 for seed in seeds), "`seeds` must lie from 0 to 2**31 - 1.")
+        listed = range(start, start + min(listed, MAX_RUNS + 1))
+    require(isinstance(listed, list | tuple | range), f"`{key}` is a count, or a list of numbers.")
+    seeds = convert(list(listed[: MAX_RUNS + 1]), tuple[int, ...], key)
+    require(len(set(seeds)) == len(seeds), f"`{key}` must name none twice.")
+    require(all(0 <= seed < 2**31 for seed in seeds), f"`{key}` must lie from 0 to 2**31 - 1.")
     return seeds
+
+
+def _search_seeds(given: Tree) -> tuple[int, ...] | None:
+    if "search_seed" in given:
+        require("search_seeds" not in given, "Give `search_seed` or `search_seeds`, not both.")
+        return (convert(given["search_seed"], int, "search_seed"),)
+    if "search_seeds" not in given:
+        return None
+    seeds = _seeds(given["search_seeds"], "search_seeds", FIRST_SEARCH_SEED)
+    require(1 <= len(seeds) <= MAX_RUNS, f"`search_seeds` must hold 1 to {MAX_RUNS:,} seeds.")
+    return seeds
+
+
+def _reserve_seeds(
+    given: Tree, judging: Criterion, seeds: tuple[int, ...], search_seeds: tuple[int, ...]
+) -> tuple[int, ...]:
+    """The lowest seeds that are still free, as many as `max_seeds` leaves room for."""
+    if judging.detect is None:
+        require(
+            "max_seeds" not in given, "`max_seeds` limits the seeds that `detect` adds. Set it."
+        )
+        return ()
+    if not seeds:  # The sweep only searches.
+        return ()
+    require(
+        len(seeds) >= _FEWEST_FIRST_SEEDS,
+        f"`detect` needs at least {_FEWEST_FIRST_SEEDS} `seeds` to measure their spread.",
+    )
+    most = convert(given.get("max_seeds", max(_DEFAULT_MAX_SEEDS, len(seeds))), int, "max_seeds")
+    require(most >= len(seeds), f"`max_seeds` is {most}, but there are {len(seeds)} `seeds`.")
+    taken = {*seeds, *search_seeds}
+    free = (seed for seed in itertools.count() if seed not in taken)
+    return tuple(itertools.islice(free, min(most - len(seeds), MAX_RUNS)))
 
 
 def _arms(given: Tree, base: Tree) -> Iterator[ArmSpec]:

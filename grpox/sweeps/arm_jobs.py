@@ -1,8 +1,11 @@
 """The jobs of one arm: its warm start, its search for a learning rate, and its compared runs."""
 
 import hashlib
+import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.build.export import export_weights
@@ -10,7 +13,6 @@ from grpox.build.models import find_run
 from grpox.config import resolve
 from grpox.config.resolve import Tree
 from grpox.config.schema import ModelConfig
-from grpox.config.sweep import SweepSpec
 from grpox.models import peft_config, tiny
 from grpox.runs.checkpoints import saved_steps
 from grpox.sweeps.arms import CheckedArm
@@ -49,15 +51,17 @@ def warm_start_job(folder: SweepFolder, arm: CheckedArm) -> Job | None:
     return Job(f"Warm start {digest}", folder.warm_start(digest), settings)
 
 
-def search_jobs(folder: SweepFolder, arm: CheckedArm, sweep: SweepSpec) -> list[Job]:
-    """One run for each learning rate, which is evaluated on the validation prompts."""
-    validation = {"data": sweep.validation, "split": "validation", "sets": {}, "every": 0}
+def search_jobs(
+    folder: SweepFolder, arm: CheckedArm, validation: Any, seeds: Sequence[int]
+) -> list[Job]:
+    """One run for each search seed and learning rate, evaluated on the validation prompts."""
+    evaluation = {"data": validation, "split": "validation", "sets": {}, "every": 0}
     jobs = []
-    for rate in arm.spec.learning_rates:
-        settings = _run_settings(folder, arm, sweep.search_seed, rate)
-        settings["eval"] = settings.get("eval", {}) | validation
-        label = f"{arm.name}, learning rate {rate:g}"
-        jobs.append(Job(label, folder.trial(arm.name, rate), settings))
+    for (repeat, seed), rate in itertools.product(enumerate(seeds), arm.spec.learning_rates):
+        settings = _run_settings(folder, arm, seed, rate)
+        settings["eval"] = settings.get("eval", {}) | evaluation
+        label = f"{arm.name}, learning rate {rate!r} with seed {seed}"
+        jobs.append(Job(label, folder.trial(arm.name, rate, repeat), settings))
     return jobs
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 from typing import Any
 
 from grpox.build.method import make_method
@@ -12,7 +13,7 @@ from grpox.config.mixture import mixture_sources
 from grpox.config.resolve import Tree
 from grpox.config.schema import Config
 from grpox.config.sweep import ArmSpec, SweepSpec
-from grpox.core.errors import UserError, require
+from grpox.core.errors import UserError, require, unknown
 from grpox.core.method import Method
 from grpox.data.sources import load_examples
 from grpox.runs import resume
@@ -43,6 +44,7 @@ def check_arm(arm: ArmSpec, sweep: SweepSpec) -> CheckedArm:
         config = resolve.resolve(arm.settings)
         method = make_method(config, lambda warning: None)  # Its runs show the warnings.
         _check_prompts(config, bool(arm.learning_rates), sweep.validation)
+        _check_pass_at_k(config, sweep.criterion.metric or "")
     except UserError as error:
         raise UserError(f"Arm {arm.name!r}: {error}") from None
     return CheckedArm(arm, config, _defining_settings(config, method))
@@ -74,6 +76,22 @@ def _check_prompts(config: Config, searches_rates: bool, validation: Any) -> Non
         require(
             not _are_same_prompts(test_set.data or source, test_set.split, validation or source),
             "The learning rate would be chosen on the test prompts. Give other `validation`.",
+        )
+
+
+def _check_pass_at_k(config: Config, metric: str) -> None:
+    """A verdict on pass@k needs that k in every set that it covers."""
+    match = re.fullmatch(r"(?:eval_(?P<set>.+)/)?pass@(?P<k>\d+)", metric)
+    if not match:
+        return
+    sets, k = resolve.eval_sets(config.eval), int(match["k"])
+    if match["set"] and match["set"] not in sets:
+        raise unknown("evaluation set", match["set"], sets)
+    for name in [match["set"]] if match["set"] else sets:
+        require(
+            k in (sets[name].k or (1, sets[name].samples)),
+            f"The metric is {metric}, which the set {name!r} does not measure. Set eval.samples "
+            f"to {k}, or to more with {k} among eval.k.",
         )
 
 

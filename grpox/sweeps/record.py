@@ -1,5 +1,6 @@
 """Writes a sweep's record, sweep.json, and guards the runs that its folder already holds."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import filelock
 
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.config.resolve import eval_sets
+from grpox.config.sweep import SweepSpec, check_search_seeds, default_search_seeds
 from grpox.core.errors import UserError, require
 from grpox.runs import resume
 from grpox.runtime.files import other_entries, writing
@@ -21,23 +23,35 @@ def sweep_lock(folder: SweepFolder) -> filelock.BaseFileLock:
     return filelock.FileLock(folder.path / _LOCK)
 
 
-def claim_folder(folder: SweepFolder, arms: Sequence[CheckedArm], seeds: Sequence[int]) -> None:
-    """Writes the record, unless that would change the meaning of runs that have trained."""
+def claim_folder(
+    folder: SweepFolder, arms: Sequence[CheckedArm], sweep: SweepSpec
+) -> tuple[int, ...]:
+    """Writes the record, unless that would change the meaning of runs that have trained.
+
+    Returns:
+        The search seeds: those of the sweep's file, or else those with which the folder has
+        searched, or else the default.
+    """
     set_names = list(eval_sets(arms[0].config.eval))  # All arms have the same sets.
     with writing(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)
     with sweep_lock(folder):
+        stored_seeds: tuple[int, ...] = ()
         if folder.exists():
             stored = folder.read_record()
             _refuse_dropped_sets(folder, stored, set_names)
             for arm in arms:
                 _refuse_changed_arm(folder, stored, arm)
+            stored_seeds = tuple(stored["search_seeds"])
         else:
             require(
                 not other_entries(os.listdir(folder.path), _LOCK, ".sweep.json.tmp"),
                 f"{folder.path} is not a sweep's folder, and is not empty. Give --workdir a new "
                 "one.",
             )
+        search_seeds = sweep.search_seeds or stored_seeds or default_search_seeds(sweep.seeds)
+        check_search_seeds(sweep, search_seeds)
+        _refuse_changed_search_seeds(folder, stored_seeds, search_seeds)
         entries = {
             arm.name: {
                 "against": arm.spec.against,
@@ -46,7 +60,29 @@ def claim_folder(folder: SweepFolder, arms: Sequence[CheckedArm], seeds: Sequenc
             }
             for arm in arms
         }
-        folder.write_record({"seeds": seeds, "sets": set_names, "arms": entries})
+        record = {
+            "seeds": sweep.seeds,
+            "reserve_seeds": sweep.reserve_seeds,
+            "search_seeds": search_seeds,
+            "criterion": dataclasses.asdict(sweep.criterion),
+            "figures": sweep.figures,
+            "sets": set_names,
+            "arms": entries,
+        }
+        folder.write_record(record)
+    return search_seeds
+
+
+def _refuse_changed_search_seeds(
+    folder: SweepFolder, stored: tuple[int, ...], given: tuple[int, ...]
+) -> None:
+    """A trial's folder is named by its seed's place in the list, so the list can only grow."""
+    search = folder.path / "search"
+    require(
+        stored[: len(given)] == given[: len(stored)] or not search.exists(),
+        f"The search has used the seeds {list(stored)}, and `search_seeds` is now {list(given)}. "
+        f"List the earlier ones first, or remove {search}.",
+    )
 
 
 def _refuse_dropped_sets(folder: SweepFolder, stored: dict[str, Any], set_names: list[str]) -> None:

@@ -66,7 +66,8 @@ def write_sweep(path, finals, *, seeds=None, against=None, rates=(), **more):
     sweep, first = SweepFolder(path), next(iter(finals))
     bases = {name: None if name == first else first for name in finals} | (against or {})
     arms = {name: {"against": bases[name], "learning_rates": rates} for name in finals}
-    sweep.write_record({"seeds": list(range(seeds or len(finals[first]))), "arms": arms})
+    record = {"seeds": list(range(seeds or len(finals[first]))), "arms": arms, "figures": []}
+    sweep.write_record(record | {"search_seeds": [1000], "reserve_seeds": [], "criterion": {}})
     for name, scores in finals.items():
         for seed, score in enumerate(scores):
             if score is not None:

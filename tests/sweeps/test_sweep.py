@@ -136,7 +136,7 @@ def test_the_learning_rate_is_chosen_on_validation_prompts(moved):
         sweep(moved, arms=arms | {"tuned": arms["tuned"] | {"method": "rloo"}})
     sweep(moved, arms=arms)
     tuned, trial = folder.arms()[1], folder.trial("tuned", 1e-3)
-    assert tuned.search[1e-3] > tuned.search[3.0]
+    assert min(tuned.search[1e-3]) > max(tuned.search[3.0])
     assert tuned.runs[0].read_record()["config"]["optimizer"]["learning_rate"] == 1e-3
     assert trial.read_record()["config"]["seed"] not in tuned.runs
     prompts = [{row["prompt"] for row in run.read("evaluations")} for run in (trial, tuned.runs[0])]
@@ -209,8 +209,8 @@ def test_exporting_a_whole_sweep_says_where_its_runs_are(finished, tmp_path):
 
 def test_a_newer_format_is_refused(moved):
     record = json.loads((moved / "sweep.json").read_text())
-    assert record["format_version"] == 1
-    (moved / "sweep.json").write_text(json.dumps(record | {"format_version": 2}))
+    assert record["format_version"] == 2
+    (moved / "sweep.json").write_text(json.dumps(record | {"format_version": 3}))
     with pytest.raises(grpox.UserError, match="Upgrade grpox"):
         sweep(moved)
 
