@@ -1,12 +1,14 @@
 """Compares arms, and writes the page, the tables and the figures."""
 
 import dataclasses
-from collections.abc import Iterator
+import io
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from grpox.analysis import formats, tables, wording
 from grpox.analysis.comparison_page import comparison_page
 from grpox.analysis.findings import Findings
+from grpox.analysis.metric_curves import CURVE_COLUMNS, curve_rows
 from grpox.analysis.paper_figures import paper_figures
 from grpox.analysis.samples import Row
 from grpox.analysis.statistics import Verdict
@@ -44,8 +46,8 @@ class Comparison:
         return "\n".join([*self._lines, f"Report: {self.report}"])
 
 
-def write_comparison(findings: Findings, folder: Path) -> Comparison:
-    """Writes every file of a comparison into the folder."""
+def write_comparison(findings: Findings, folder: Path, figures: Sequence[str] = ()) -> Comparison:
+    """Writes every file of a comparison, with a figure of each metric in `figures`."""
     comparison = Comparison(
         report=folder / "report.html",
         verdicts={name: at_budget.verdict for name, at_budget in findings.verdicts.items()},
@@ -59,21 +61,26 @@ def write_comparison(findings: Findings, folder: Path) -> Comparison:
         timing_rows=tables.timing_rows(findings),
         _lines=tuple(_summary(findings)),
     )
-    readable, completions = tables.readable(findings), tables.completion_rows(findings)
+    completions = tables.completion_rows(findings)
     texts = {
         "table.csv": formats.as_csv(comparison.rows[0], comparison.rows),
-        "table.md": formats.as_markdown(*readable),
-        "table.tex": formats.as_latex(*readable),
+        "table.md": formats.as_markdown(*tables.readable(findings)),
+        "table.tex": formats.as_latex(*tables.narrow(findings)),
         "difficulty.csv": formats.as_csv(tables.DIFFICULTY_COLUMNS, comparison.difficulty_rows),
+        "pass_at_k.csv": formats.as_csv(tables.PASS_AT_K_COLUMNS, tables.pass_at_k_rows(findings)),
         "timing.csv": formats.as_csv(comparison.timing_rows[0], comparison.timing_rows),
         "completions.csv": formats.as_csv(tables.COMPLETION_COLUMNS, completions),
         comparison.report.name: comparison_page(findings, folder),
     }
-    files = {f"figures/{name}": data for name, data in paper_figures(findings).items()}
+    files = {f"figures/{name}": data for name, data in paper_figures(findings, figures).items()}
     files |= {name: text.encode() for name, text in texts.items()}
     for name, data in files.items():
         with replacing(folder / name) as file:
             file.write(data)
+    with replacing(folder / "curves.csv") as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        formats.write_csv(text, CURVE_COLUMNS, curve_rows(findings))
+        text.detach()  # Flushes, and leaves the closing to `replacing`.
     return comparison
 
 
@@ -83,6 +90,9 @@ def _summary(findings: Findings) -> Iterator[str]:
         yield from (f"  {line}" for line in wording.verdict_lines(findings))
     else:
         yield "No arm has another to be compared with."
+    if findings.ceilings:
+        yield "Ceiling and speed, from a sigmoid fitted to each arm's curve:"
+        yield from (f"  {line}" for line in wording.ceiling_lines(findings))
     yield from (f"Note: {note}" for note in findings.notes())
     yield from (f"Failed: {runs}: {message}" for runs, message in wording.failures(findings))
     if findings.pending:

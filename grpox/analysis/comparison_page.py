@@ -11,7 +11,7 @@ from markupsafe import Markup
 from grpox.analysis import samples, wording
 from grpox.analysis.budgets import UNITS
 from grpox.analysis.figures import Line, interval_plots, line_chart, templates
-from grpox.analysis.findings import SCORE, Findings
+from grpox.analysis.findings import CEILING, MIDPOINT, SCORE, Findings
 from grpox.analysis.rate_search import choose_rate, has_choice, is_at_edge
 from grpox.analysis.results import Measure, Result
 from grpox.analysis.samples import Row
@@ -50,6 +50,7 @@ def comparison_page(findings: Findings, folder: Path) -> str:
             verdict_plots=_plots(findings, [findings.unit]),
             budget_plots=_plots(findings, list(UNITS)),
             benchmarks={f"{m.set} {m.metric}": m for m in findings.benchmarks()},
+            fitted={"Ceiling": CEILING, f"Half of the gain, in {UNITS[findings.unit]}": MIDPOINT},
             difficulties=_difficulties(findings),
             costs={title: Measure(key) for key, title in _COSTS.items()},
             curves=_curves(findings),

@@ -8,6 +8,7 @@ import numpy as np
 
 from grpox.analysis.added_seeds import SeedPlan, Stage, current_stage
 from grpox.analysis.budgets import UNITS, AtBudget, Curve, compare_at, mean_curve, paired_scores
+from grpox.analysis.ceilings import Ceiling, Undetermined, fit_ceiling
 from grpox.analysis.figures import Line
 from grpox.analysis.rate_search import choose_rate, has_choice
 from grpox.analysis.results import Measure, Result, mean_over, metric_names, read_result, sets_of
@@ -18,7 +19,7 @@ from grpox.config.criterion import Criterion, check_units, is_share, logged_name
 from grpox.core.errors import unknown
 from grpox.core.estimates import mean_interval
 
-SCORE = Measure("score")
+SCORE, CEILING, MIDPOINT = Measure("score"), Measure("ceiling"), Measure("midpoint")
 _ARMS_PER_CHART = 6
 _NO_SCORE = "Its last evaluation has no score. Check what the rewards return on held-out prompts."
 
@@ -48,7 +49,10 @@ class Findings:
         unit: that of the verdicts: `tokens` if all runs have one token budget, else `steps`.
         budgets: by unit and arm, for the arms that can be compared.
         verdicts: those of `budgets` that are in `unit`, by arm.
+        ceilings: the fitted curve of each arm whose scores determine one.
+        no_ceiling: for each other arm with results, why they do not.
         cells: by measure and arm, at each run's last step.
+        remarks: notes that a caller adds, about what the runs themselves do not show.
         failures: each message, by arm and seed.
         pending: the arm and seed of each run that has not finished.
     """
@@ -58,11 +62,9 @@ class Findings:
         arms: Sequence[Arm],
         criterion: Criterion | None = None,
         plan: SeedPlan | None = None,
-        remarks: Sequence[str] = (),
     ) -> None:
-        """`remarks` are notes about the comparison that the arms' runs do not show."""
         self.arms, self.criterion, self.plan = arms, criterion or Criterion(), plan
-        self._remarks = remarks
+        self.remarks: list[str] = []
         self.against = {arm.name: arm.against for arm in arms if arm.against is not None}
         runs = {
             (arm.name, seed): read_result(run) for arm in arms for seed, run in arm.runs.items()
@@ -102,11 +104,18 @@ class Findings:
         self.failures = {run: why for run, why in missing.items() if why is not None}
         self.pending = [run for run, why in missing.items() if why is None]
         self.verdicts = self.budgets[self.unit]
+        self.ceilings: dict[str, Ceiling] = {}
+        self.no_ceiling: dict[str, str] = {}
+        for name in self.first_runs():
+            try:
+                self.ceilings[name] = fit_ceiling(self.curves[name], self.unit, self.is_share())
+            except Undetermined as reason:
+                self.no_ceiling[name] = str(reason)
         self.cells = {key: self._cells(key, values) for key, values in self._values().items()}
 
     def is_share(self, measure: Measure = SCORE) -> bool:
         """Whether a measure lies from 0 to 1, and so is shown in percent."""
-        return is_share(self.metric if measure == SCORE else measure.metric)
+        return is_share(self.metric if measure in (SCORE, CEILING) else measure.metric)
 
     def benchmarks(self) -> list[Measure]:
         """Each set's pass@k, and its reward where that says more."""
@@ -128,6 +137,16 @@ class Findings:
         rows = np.array([line.y, line.low, line.high])
         return Line(name, line.x, *np.where(np.isfinite(rows), 100 * rows.clip(0, 1), np.nan))
 
+    def pass_at_k(self, name: str, set_name: str) -> dict[int, list[float]]:
+        """Each seed's pass@k on a set, for each k that all of the arm's runs have."""
+        by_seed = [result.pass_at_k.get(set_name, {}) for result in self.results[name].values()]
+        ks = sorted(set.intersection(*map(set, by_seed))) if by_seed else []
+        return {k: [by_k[k] for by_k in by_seed] for k in ks}
+
+    def judged_sets(self) -> list[str]:
+        """The evaluation sets that have a pass@k."""
+        return list(dict.fromkeys(m.set for m in self.cells if m.metric.startswith("pass@")))
+
     def groups(self) -> list[list[str]]:
         """The arms with results, in groups that fit one chart, each led by its baseline."""
         names = list(self.first_runs())
@@ -143,7 +162,7 @@ class Findings:
 
     def notes(self) -> Iterator[str]:
         """What a reader must know before trusting the numbers."""
-        yield from self._remarks
+        yield from self.remarks
         yield from self._notes_on_seeds_and_rates()
         runs = [(name, run) for name, by_seed in self.results.items() for run in by_seed.values()]
         hashes = [(name, run.record.get("evaluation_sha256")) for name, run in runs]
@@ -259,13 +278,20 @@ class Findings:
                 for measure, value in measures.items():
                     if math.isfinite(value):
                         values.setdefault(measure, {}).setdefault(name, {})[seed] = value
+        for name, fit in self.ceilings.items():
+            values.setdefault(CEILING, {})[name] = dict(fit.ceilings)
+            values.setdefault(MIDPOINT, {})[name] = dict(fit.midpoints)
         return values
 
     def _cells(self, measure: Measure, values: dict[str, dict[int, float]]) -> dict[str, Cell]:
         def paired(name: str) -> Verdict | None:
             baseline = values.get(self.against[name], {}) if name in self.against else {}
             verdict = compare_by_seed(baseline, values[name], len(self.against))
-            return judged(verdict, self.criterion) if verdict and measure == SCORE else verdict
+            if verdict and measure in (SCORE, CEILING):
+                return judged(verdict, self.criterion)
+            if verdict and measure == MIDPOINT:
+                return judged(verdict, Criterion(better="lower"))
+            return verdict
 
         return {
             name: Cell(*mean_interval(list(by_seed.values())), paired(name))

@@ -1,10 +1,12 @@
 """Tables as CSV, Markdown and LaTeX, in which any text stays text."""
 
 import csv
+import functools
 import io
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from grpox.runtime.output import printable
 
@@ -22,10 +24,15 @@ _LATEX = str.maketrans(
 def as_csv(columns: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> str:
     """Text is quoted, and starts with an apostrophe if a spreadsheet would run it."""
     keys, out = list(columns), io.StringIO()
-    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(map(_csv_cell, keys))
-    writer.writerows([_csv_cell(row[key]) for key in keys] for row in rows)
+    write_csv(out, keys, ([row[key] for key in keys] for row in rows))
     return out.getvalue()
+
+
+def write_csv(out: TextIO, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Writes what `as_csv` gives, row by row. Each row holds its values in the columns' order."""
+    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    for row in itertools.chain([columns], rows):
+        writer.writerow([_csv_text(cell) if isinstance(cell, str) else cell for cell in row])
 
 
 def as_markdown(table: Sequence[Sequence[str]], caption: str) -> str:
@@ -53,9 +60,8 @@ def as_latex(table: Sequence[Sequence[str]], caption: str) -> str:
     return "\n".join([*comments, opening, *rows, r"\end{tabular}", ""])
 
 
-def _csv_cell(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
+@functools.lru_cache(maxsize=256)  # A long table repeats a few names in every row.
+def _csv_text(value: str) -> str:
     text = printable(value)
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 

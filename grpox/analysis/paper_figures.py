@@ -1,8 +1,12 @@
 """A comparison's figures for a paper, as PDF and SVG. Nothing in them depends on time."""
 
+import dataclasses
+import functools
 import io
+import re
 import textwrap
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +14,8 @@ import numpy as np
 from grpox.analysis.budgets import UNITS
 from grpox.analysis.figures import Line, number
 from grpox.analysis.findings import Findings
+from grpox.analysis.metric_curves import HELD_OUT, TRAINING, line_over_seeds, mean_line
+from grpox.config.criterion import is_share
 from grpox.runtime.output import printable
 
 if TYPE_CHECKING:
@@ -32,17 +38,27 @@ _COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 _MARKERS = "os^Dv*"
 _VERDICT_COLOURS = {"better": "#009e73", "worse": "#d55e00", "cannot tell": "#555555"}
 _WIDTH_INCHES = 6.75
+_NARROW_INCHES = 4.2  # For one panel and its legend.
 
 
-def paper_figures(findings: Findings) -> dict[str, bytes]:
-    """The contents of each figure's files, by name."""
+@dataclasses.dataclass(frozen=True)
+class _Panel:
+    """One chart of a figure. `line_of` gives an arm's line from its name."""
+
+    x_label: str
+    y_label: str
+    line_of: Callable[[str], Line]
+    is_logarithmic: bool = False
+
+
+def paper_figures(findings: Findings, metrics: Sequence[str] = ()) -> dict[str, bytes]:
+    """The contents of each figure's files by name, with a figure for each of these metrics."""
     from matplotlib import style
 
     files = {}
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        for name, draw in (("curves", _curves), ("differences", _differences)):
-            figure = draw(findings)
+        for name, figure in _figures(findings, metrics):
             for kind, metadata in _WITHOUT_DATE.items():
                 out = io.BytesIO()
                 figure.savefig(out, format=kind, metadata=metadata)
@@ -51,28 +67,98 @@ def paper_figures(findings: Findings) -> dict[str, bytes]:
     return files
 
 
-def _figure(height: float) -> "Figure":
+def _figures(findings: Findings, metrics: Sequence[str]) -> Iterator[tuple[str, "Figure"]]:
+    """Each figure, with its file's name."""
+    yield "curves", _line_figure(findings, _score_panels(findings))
+    yield "differences", _differences(findings)
+    if panels := _pass_at_k_panels(findings):
+        yield "pass_at_k", _line_figure(findings, panels)
+    for metric in metrics:
+        if panels := _metric_panels(findings, metric):
+            name = re.sub(r"[^\w@+=.-]", "_", metric)
+            yield f"curve_{name}", _line_figure(findings, panels)
+
+
+def _score_panels(findings: Findings) -> list[_Panel]:
+    """The held-out score against steps and against tokens."""
+    y_label = _axis_label(HELD_OUT, findings.metric)
+    return [
+        _Panel(UNITS[unit].capitalize(), y_label, functools.partial(findings.held_out, unit=unit))
+        for unit in ("steps", "tokens")
+    ]
+
+
+def _metric_panels(findings: Findings, metric: str) -> list[_Panel]:
+    """A metric against steps: held out, in training, or both, as the runs have logged it."""
+    panels = []
+    for source in (HELD_OUT, TRAINING):
+        lines = {name: mean_line(findings, name, metric, source) for name in findings.results}
+        if any(np.size(line.x) for line in lines.values()):
+            panels.append(_Panel("Steps", _axis_label(source, metric), lines.__getitem__))
+    return panels
+
+
+def _pass_at_k_panels(findings: Findings) -> list[_Panel]:
+    """pass@k against k, for each set that has more than one k."""
+    panels = []
+    for set_name in findings.judged_sets():
+        lines = {}
+        for name in findings.first_runs():
+            by_k = findings.pass_at_k(name, set_name)
+            scores = np.array(list(by_k.values())).reshape(len(by_k), len(findings.results[name]))
+            lines[name] = line_over_seeds(name, list(by_k), scores.T, share=True)
+        if any(np.size(line.x) > 1 for line in lines.values()):
+            y_label = f"pass@k on {_label(set_name)} (%)"
+            panels.append(_Panel("k", y_label, lines.__getitem__, is_logarithmic=True))
+    return panels
+
+
+def _axis_label(source: str, metric: str) -> str:
+    label = f"{source.capitalize()} {printable(metric)}{' (%)' if is_share(metric) else ''}"
+    return textwrap.fill(label, 34)
+
+
+def _figure(height: float, width: float = _WIDTH_INCHES) -> "Figure":
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
+    return Figure(figsize=(width, height), layout="constrained")
 
 
-def _curves(findings: Findings) -> "Figure":
-    """Held-out score against steps and tokens, in a row for each group of arms."""
-    groups = findings.groups() or [[]]
-    figure = _figure(2.3 * len(groups))
-    grid = figure.subplots(len(groups), 2, sharey=True, squeeze=False)
-    for names, (left, right) in zip(groups, grid, strict=True):
-        for axes, unit in ((left, "steps"), (right, "tokens")):
-            handles = [_draw(axes, findings.held_out(n, unit), i) for i, n in enumerate(names)]
-            axes.set_xlabel(UNITS[unit].capitalize())
-            axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
-            axes.xaxis.set_major_formatter(lambda value, _: number(float(value)))
-            axes.grid(axis="y", color="0.9")
-        left.set_ylabel(f"Held-out {findings.metric}{' (%)' if findings.is_share() else ''}")
+def _line_figure(findings: Findings, panels: Sequence[_Panel]) -> "Figure":
+    """The panels two to a row, for each group of arms. Each row has its legend at the right."""
+    columns = min(2, len(panels))
+    rows = [
+        (names, panels[start : start + columns])
+        for names in findings.groups() or [[]]
+        for start in range(0, len(panels), columns)
+    ]
+    figure = _figure(2.3 * len(rows), _WIDTH_INCHES if columns == 2 else _NARROW_INCHES)
+    is_one_quantity = len({panel.y_label for panel in panels}) == 1
+    grid = figure.subplots(len(rows), columns, sharey=is_one_quantity, squeeze=False)
+    for (names, row_panels), row in zip(rows, grid, strict=True):
+        for axes, panel in zip(row, row_panels, strict=False):
+            handles = _draw_panel(axes, panel, names)
+            if axes is row[0] or not is_one_quantity:
+                axes.set_ylabel(panel.y_label)
         if names:
-            right.legend(handles, map(_label, names), loc="center left", bbox_to_anchor=(1, 0.5))
+            axes.legend(handles, map(_label, names), loc="center left", bbox_to_anchor=(1, 0.5))
+        for unused in row[len(row_panels) :]:
+            unused.remove()
     return figure
+
+
+def _draw_panel(axes: "Axes", panel: _Panel, names: Sequence[str]) -> list[Any]:
+    """Draws the arms' lines, and returns their handles for a legend."""
+    handles = [_draw(axes, panel.line_of(name), index) for index, name in enumerate(names)]
+    axes.set_xlabel(panel.x_label)
+    if panel.is_logarithmic:
+        axes.set_xscale("log", base=2)
+    else:
+        axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10], integer=True)
+    axes.xaxis.set_major_formatter(lambda value, _: number(float(value)))
+    axes.grid(axis="y", color="0.9")
+    axes.set_axisbelow(True)
+    return handles
 
 
 def _draw(axes: "Axes", line: Line, index: int) -> Any:
@@ -108,7 +194,7 @@ def _differences(findings: Findings) -> "Figure":
     axes.spines["left"].set_visible(False)
     other = _label(*baselines) if len(baselines) == 1 else "the baseline"
     unit = " (points)" if findings.is_share() else ""
-    axes.set_xlabel(f"Difference in held-out {findings.metric} from {other}{unit}")
+    axes.set_xlabel(f"Difference in held-out {printable(findings.metric)} from {other}{unit}")
     return figure
 
 

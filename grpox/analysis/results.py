@@ -37,6 +37,7 @@ class Result:
         evaluations: the rows of eval_metrics.jsonl.
         spent: the `steps`, `tokens` and `seconds` used up to each evaluation.
         measures: what the run ended with.
+        pass_at_k: by set and k, for every power of two that the last evaluation's samples allow.
         samples: some completions of the last evaluation.
     """
 
@@ -46,6 +47,7 @@ class Result:
     evaluations: Sequence[Row]
     spent: Mapping[str, np.ndarray]
     measures: Mapping[Measure, float]
+    pass_at_k: Mapping[str, Mapping[int, float]]
     samples: Sequence[Row]
 
 
@@ -62,7 +64,9 @@ def read_result(folder: RunFolder) -> Result:
         **dict(_by_set(last, rows)),
     }
     record = redact(folder.read_record())
-    return Result(folder, record, training, evaluations, spent, measures, spaced(rows, _SAMPLES))
+    by_k = {name: _pass_at_each_k(name, measures, rows) for name in sets_of(last)}
+    samples = spaced(rows, _SAMPLES)
+    return Result(folder, record, training, evaluations, spent, measures, by_k, samples)
 
 
 def sets_of(evaluation: Row, metric: str = "reward") -> list[str]:
@@ -108,6 +112,25 @@ def _by_set(last: Row, rows: Sequence[Row]) -> Iterator[tuple[Measure, float]]:
             for k in ks:
                 if (per_prompt := pass_at_k_where_known(tries, right, k)).size:
                     yield Measure(f"pass@{k}", name, level), float(per_prompt.mean())
+
+
+def _pass_at_each_k(
+    name: str, measures: Mapping[Measure, float], rows: Sequence[Row]
+) -> dict[int, float]:
+    """A set's logged pass@k, and that for the other powers of two from its completions."""
+    marks = collections.defaultdict(list)
+    for row in rows:
+        if row["set"] == name and row.get("correct") is not None:
+            marks[row["index"]].append(row["correct"])
+    tries = np.array([len(of_prompt) for of_prompt in marks.values()], int)
+    right = np.array([sum(of_prompt) for of_prompt in marks.values()], int)
+    powers = [2**power for power in range(int(tries.max(initial=0)).bit_length())]
+    by_k = {k: float(pass_at_k_where_known(tries, right, k).mean()) for k in powers}
+    for measure, value in measures.items():
+        is_whole_set = measure.set == name and not measure.difficulty
+        if is_whole_set and measure.metric.startswith("pass@") and np.isfinite(value):
+            by_k[int(measure.metric.removeprefix("pass@"))] = value
+    return dict(sorted(by_k.items()))
 
 
 def _by_difficulty(rows: Sequence[Row]) -> dict[str, list[tuple[int, int]]]:

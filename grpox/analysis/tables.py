@@ -5,10 +5,11 @@ from typing import Any
 
 from grpox.analysis import wording
 from grpox.analysis.budgets import AtBudget
-from grpox.analysis.findings import SCORE, Cell, Findings
+from grpox.analysis.findings import CEILING, MIDPOINT, SCORE, Cell, Findings
 from grpox.analysis.results import Measure
 from grpox.analysis.samples import Row, as_text
 from grpox.analysis.statistics import Verdict
+from grpox.core.estimates import mean_interval
 
 _ENDS = ("", "/low", "/high")
 _VERDICT = ("verdict", "as_good", "paired_seeds", "seeds_needed", "budget")
@@ -18,6 +19,7 @@ DIFFICULTY_COLUMNS = (
     *(f"score{end}" for end in _ENDS),
     *_DIFFERENCE,
 )
+PASS_AT_K_COLUMNS = ("arm", "set", "k", *(f"score{end}" for end in _ENDS))
 COMPLETION_COLUMNS = (
     *("arm", "seed", "step", "set", "index", "sample", "difficulty"),
     *("prompt", "completion", "answer", "reward", "correct"),
@@ -37,6 +39,9 @@ def arm_rows(findings: Findings) -> list[Row]:
             row |= _mean(key, cell) | _difference(f"{key}/", cell.paired if cell else None)
         for key in ("mean_length", "entropy", "tokens"):
             row |= _mean(key, _cell(findings, Measure(key), name))
+        for measure in (CEILING, MIDPOINT):
+            key, cell = measure.metric, _cell(findings, measure, name)
+            row |= _mean(key, cell) | _difference(f"{key}/", cell.paired if cell else None)
         rows.append(row)
     return rows
 
@@ -61,6 +66,16 @@ def difficulty_rows(findings: Findings) -> list[Row]:
         for measure, cells in findings.cells.items()
         if measure.difficulty
         for name, cell in cells.items()
+    ]
+
+
+def pass_at_k_rows(findings: Findings) -> list[Row]:
+    """A row for each arm, set and k."""
+    return [
+        {"arm": name, "set": set_name, "k": k} | _mean("score", Cell(*mean_interval(scores), None))
+        for name in findings.results
+        for set_name in findings.judged_sets()
+        for k, scores in findings.pass_at_k(name, set_name).items()
     ]
 
 
@@ -89,11 +104,32 @@ def readable(findings: Findings) -> tuple[list[list[str]], str]:
             difference = wording.difference(at_budget.verdict, findings.is_share())
             verdict = at_budget.verdict.verdict
             if at_budget.verdict.as_good:
-                verdict += f"; {wording.as_good(findings, at_budget.verdict)}"
+                verdict += "; as good"
         against = findings.against.get(name, "")
         table.append([name, str(len(results)), *means, against, difference, verdict])
     means_are = "Means over seeds ± half the 95% interval; accuracy and pass@k in percent."
-    return table, " ".join([means_are, f"{wording.headline(findings)}.", *findings.notes()])
+    caption = [means_are, f"{wording.headline(findings)}."]
+    if findings.criterion.margin is not None:
+        caption.append(f"As good means worse by less than {wording.margin(findings)}, if at all.")
+    return table, " ".join([*caption, *findings.notes()])
+
+
+def narrow(findings: Findings) -> tuple[list[list[str]], str]:
+    """`readable` for a printed page, without the columns that say nothing new.
+
+    These are a benchmark that equals the score, and the baseline's name if there is only one.
+    """
+    table, caption = readable(findings)
+    arm, seeds, score, *benchmarks, against, difference, verdict = map(
+        list, zip(*table, strict=True)
+    )
+    columns = [arm, seeds, score, *(column for column in benchmarks if column[1:] != score[1:])]
+    baselines = set(findings.against.values())
+    if len(baselines) > 1:
+        columns.append(against)
+    elif baselines:
+        difference[0] = f"Difference from {baselines.pop()}"
+    return [list(row) for row in zip(*columns, difference, verdict, strict=True)], caption
 
 
 def _cell(findings: Findings, measure: Measure, name: str) -> Cell | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from grpox.analysis.budgets import UNITS
 from grpox.analysis.figures import number
-from grpox.analysis.findings import Cell, Findings
+from grpox.analysis.findings import CEILING, MIDPOINT, Cell, Findings
 from grpox.analysis.statistics import Verdict
 
 
@@ -24,9 +24,9 @@ def mean(cell: Cell | None, share: bool) -> str:
     """A mean, with half the width of its interval if the seeds differ."""
     if cell is None:
         return "–"
-    margin = cell.high - cell.mean
-    shown = math.isfinite(margin) and margin > 1e-9 * abs(cell.mean)
-    return amount(cell.mean, share) + (f" ± {amount(margin, share)}" if shown else "")
+    half_width = cell.high - cell.mean
+    shown = math.isfinite(half_width) and half_width > 1e-9 * abs(cell.mean)
+    return amount(cell.mean, share) + (f" ± {amount(half_width, share)}" if shown else "")
 
 
 def difference(verdict: Verdict | None, share: bool) -> str:
@@ -51,13 +51,17 @@ def evidence(verdict: Verdict) -> str:
     return f"{verdict.seeds} seeds; about {verdict.seeds_needed:,} needed"
 
 
+def margin(findings: Findings) -> str:
+    """The margin within which an arm is as good as its baseline."""
+    size = findings.criterion.margin or 0
+    return f"{100 * size:g} points" if findings.is_share() else f"{size:g}"
+
+
 def as_good(findings: Findings, verdict: Verdict) -> str:
-    """Whether the arm is shown to be as good as its baseline; empty if there is no margin."""
-    margin = findings.criterion.margin
-    if margin is None:
-        return ""
-    size = f"{100 * margin:g} points" if findings.is_share() else f"{margin:g}"
-    return f"{'as good' if verdict.as_good else 'not shown to be as good'} within {size}"
+    """Whether the arm is shown to be as good as its baseline, in a comparison with a margin."""
+    return (
+        f"{'as good' if verdict.as_good else 'not shown to be as good'} within {margin(findings)}"
+    )
 
 
 def search_scores(scores: Sequence[float], share: bool) -> str:
@@ -109,6 +113,18 @@ def verdict_lines(findings: Findings) -> Iterator[str]:
         else:
             text = f"no verdict, {no_verdict(findings, name)}"
         yield f"{name} against {other}: {text}"
+
+
+def ceiling_lines(findings: Findings) -> Iterator[str]:
+    """A line for each arm with results: its fitted ceiling and midpoint, or why it has none."""
+    for name in findings.first_runs():
+        if name in findings.no_ceiling:
+            yield f"{name}: no fit, since {findings.no_ceiling[name]}"
+        else:
+            ceiling = mean(findings.cells[CEILING][name], findings.is_share())
+            midpoint = mean(findings.cells[MIDPOINT][name], share=False)
+            unit = UNITS[findings.unit]
+            yield f"{name}: ceiling {ceiling}, half of the gain by {midpoint} {unit}"
 
 
 def failures(findings: Findings) -> list[tuple[str, str]]:

@@ -9,9 +9,11 @@ from typing import Any, Literal
 from grpox.analysis.arms import find_arms
 from grpox.analysis.comparison import Comparison, write_comparison
 from grpox.analysis.findings import Findings
+from grpox.analysis.metric_curves import known_metrics
 from grpox.analysis.sweep_folder import SweepFolder
-from grpox.config.criterion import Criterion, read_criterion
-from grpox.core.errors import require
+from grpox.config.criterion import Criterion, logged_name, read_criterion
+from grpox.core.errors import require, unknown
+from grpox.core.settings import convert
 from grpox.runtime.files import local_folder, other_entries, writing
 
 _MARK = ".grpox-comparison"
@@ -28,6 +30,7 @@ def report(
     metric: str | None = None,
     better: Literal["higher", "lower"] | None = None,
     margin: float | None = None,
+    figures: Sequence[str] = (),
 ) -> Comparison:
     """Compares the arms of a sweep, or runs and sweeps that were launched apart.
 
@@ -41,6 +44,7 @@ def report(
         better: whether a higher or a lower value is better. Accuracy, pass@k and rewards need none.
         margin: how far an arm may fall short of its baseline and be `as_good`, in the metric's
             units: 0.02 is 2 points of accuracy.
+        figures: metrics that get a figure of their curves, beside those of the sweep's file.
     """
     paths = _distinct_inputs(folders)
     require(paths, "Name the folder of a sweep, or those of the runs to compare.")
@@ -55,13 +59,26 @@ def report(
     # Seeds were added for the sweep's own comparisons, and their plan holds for no others.
     plans = [plan for sweep in sweeps if (plan := sweep.seed_plan())]
     is_as_planned = is_one_sweep and baseline is None and criterion.metric == stored.metric
-    if plans and is_as_planned:
-        findings = Findings(arms, criterion, plans[0])
-    else:
-        findings = Findings(arms, criterion, remarks=[_UNPLANNED] if plans else [])
+    findings = Findings(arms, criterion, plans[0] if plans and is_as_planned else None)
+    if plans and not is_as_planned:
+        findings.remarks.append(_UNPLANNED)
+
+    drawn = convert(figures, tuple[str, ...], "figures")
+    known = known_metrics(findings)
+    for name in drawn:
+        if logged_name(name) not in known:
+            raise unknown("metric for a figure", name, known)
+    if is_one_sweep:
+        listed = sweeps[0].read_record()["figures"]
+        drawn = (*listed, *drawn)
+        # An unfinished sweep may have no run yet of the one arm that logs a metric.
+        lacking = [name for name in listed if logged_name(name) not in known]
+        findings.remarks += [
+            f"No finished run logs {name}, so it has no figure." for name in lacking
+        ]
     if not (is_one_sweep and folder == paths[0]):
         _claim(folder)
-    return write_comparison(findings, folder)
+    return write_comparison(findings, folder, list(dict.fromkeys(drawn)))
 
 
 def _changed(stored: Criterion, **changes: Any) -> Criterion:

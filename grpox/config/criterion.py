@@ -62,6 +62,13 @@ def check_units(criterion: Criterion, metric: str) -> None:
         )
 
 
+def needs_a_run_to_check(criterion: Criterion) -> bool:
+    """Whether only a run's logs can tell that the metric exists, or that the sizes suit it."""
+    if criterion.metric is None:
+        return max(criterion.margin or 0, criterion.detect or 0) >= 1
+    return criterion.metric not in _COMMON_NAMES and not criterion.metric.startswith("pass@")
+
+
 def is_share(metric: str) -> bool:
     """Whether a metric is an accuracy or a pass@k, which lie from 0 to 1."""
     return bool(_SHARE.fullmatch(metric))

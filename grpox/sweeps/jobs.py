@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import jax
@@ -26,8 +26,13 @@ from grpox.runs import resume
 from grpox.runs.checkpoints import saved_steps
 from grpox.runs.progress import Progress
 from grpox.runs.run_folder import RunFolder
-from grpox.runtime import compilation, spawn
+from grpox.runtime import compilation, spawn, terminal
 from grpox.runtime.files import replacing, writing
+from grpox.runtime.output import printable
+from grpox.sweeps.running import describe_run
+
+if TYPE_CHECKING:  # Rich is imported only on a terminal.
+    from rich.console import RenderableType
 
 _SECONDS_TO_SAVE = 120  # How long the workers may take to save their runs after Ctrl-C.
 _MOST_DEFAULT_WORKERS = 8
@@ -51,10 +56,15 @@ class Outcome:
 
 
 class Runner(contextlib.ExitStack):
-    """Runs jobs. Its processes last from job to job, and so do their compiled programs."""
+    """Runs jobs. Its processes last from job to job, and so do their compiled programs.
 
-    def __init__(self, workers: int, progress: Progress) -> None:
+    With `show_running`, a terminal has a line for each job that is under way.
+    """
+
+    def __init__(self, workers: int, progress: Progress, show_running: bool = False) -> None:
         super().__init__()
+        self._show_running = show_running
+        self._unfinished: tuple[Job, ...] = ()  # One value, since another thread draws it.
         self._progress = progress
         self._workers = workers
         self._pool: pebble.ProcessPool | None = None
@@ -69,8 +79,11 @@ class Runner(contextlib.ExitStack):
         if not jobs:
             return {}
         progress, failures = self._progress, {}
-        unfinished = {job.label for job in jobs if not last_evaluation(job.folder)}
-        with progress.phase(title, len(jobs) - len(unfinished), len(jobs)):
+        self._unfinished = tuple(job for job in jobs if not last_evaluation(job.folder))
+        with contextlib.ExitStack() as shown:
+            shown.enter_context(progress.phase(title, len(jobs) - len(self._unfinished), len(jobs)))
+            if self._show_running:
+                shown.enter_context(terminal.status("Training", above=self._draw_running))
             for job, outcome in self._outcomes(jobs):
                 # Without the seed or rate in it, a warning that an arm's runs share shows once.
                 origin = job.label.rpartition(", ")[0] or job.label
@@ -79,9 +92,10 @@ class Runner(contextlib.ExitStack):
                 if outcome.failure:
                     failures[job.label] = outcome.failure
                     self.note_failure(job, outcome.failure)
-                if job.label in unfinished:
-                    unfinished.remove(job.label)
-                    progress.advance(len(jobs) - len(unfinished), {})
+                others = tuple(other for other in self._unfinished if other is not job)
+                if len(others) < len(self._unfinished):
+                    self._unfinished = others
+                    progress.advance(len(jobs) - len(others), {})
         return failures
 
     def note_failure(self, job: Job, message: str) -> None:
@@ -89,6 +103,15 @@ class Runner(contextlib.ExitStack):
         self._progress.warn(f"{job.label} failed: {message}")
         with _locked(job), replacing(failure_file(job.folder)) as file:
             file.write(message.encode(errors="backslashreplace"))
+
+    def _draw_running(self) -> "RenderableType":
+        """A line for each job that is under way. Workers take the jobs in their order."""
+        from rich.console import Group
+        from rich.text import Text
+
+        running = self._unfinished[: self._workers]
+        lines = (printable(f"  {job.label}: {describe_run(job.folder)}") for job in running)
+        return Group(*(Text(line, no_wrap=True, overflow="ellipsis") for line in lines))
 
     def _outcomes(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
         """Runs the jobs, and yields each as it ends."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 from grpox.analysis.findings import Findings
 from grpox.analysis.rate_search import choose_rate, has_choice, is_at_edge
 from grpox.analysis.sweep_folder import SweepFolder, learning_rate_of
+from grpox.config.criterion import needs_a_run_to_check
 from grpox.config.sweep import SweepSpec
 from grpox.models import tiny
 from grpox.runs import resume
@@ -62,7 +63,8 @@ def run_sweep(
         workers: how many processes train side by side; None to choose by the model and devices.
     """
     arms = [check_arm(arm, sweep) for arm in sweep.arms]
-    progress = Progress(arms[0].config.log.quiet)
+    quiet = arms[0].config.log.quiet
+    progress = Progress(quiet)
     is_small = all(arm.config.model.name == tiny.NAME and not arm.config.model.flow for arm in arms)
     workers = count_workers(workers, [arm.spec.settings for arm in arms], is_small, progress.warn)
     search_seeds = claim_folder(folder, arms, sweep)
@@ -77,7 +79,7 @@ def run_sweep(
         by_name = {arm.name: arm for arm in arms}
         arms = [by_name[name] for name in dict.fromkeys(name for name, _ in runs)]
 
-    with Runner(workers, progress) as runner:
+    with Runner(workers, progress, show_running=not quiet) as runner:
         warm_starts = {arm.name: [job] for arm in arms if (job := warm_start_job(folder, arm))}
         blocked = _finish_stage(runner, "Warm starts", warm_starts, shard, shards)
 
@@ -95,6 +97,11 @@ def run_sweep(
                 blocked[arm.name] = _NO_RATE
 
         trainer = _Trainer(folder, runner, {arm.name: arm for arm in arms}, rates, blocked)
+        if needs_a_run_to_check(sweep.criterion):
+            trainer.finish("First run", runs[:1])
+            Findings(
+                folder.arms(), sweep.criterion
+            )  # Stops if the criterion does not suit the run.
         trainer.finish("Runs", runs)
         if sweep.reserve_seeds:
             _add_seeds(trainer, set(runs), shard, shards)

@@ -136,3 +136,16 @@ def test_there_is_no_verdict_until_every_added_seed_has_a_result(lab):
     assert lab.sweep(detect=0.015).verdicts["rloo"].seeds == 10 and lab.seeds("rloo") == [6]
     SweepFolder(lab.folder).run("rloo", 8).log_path("eval_metrics").unlink()
     assert grpox.report(lab.folder).pending == [("rloo", 8)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"metric": "own/x", "better": "lower"}, "Unknown held-out"), ({"margin": 2}, "Write 0.02")],
+)
+def test_a_criterion_that_does_not_suit_the_logs_stops_the_sweep_after_one_run(
+    lab, changes, message
+):
+    lab.score = noisy
+    with pytest.raises(grpox.UserError, match=message):
+        lab.sweep(**changes)
+    assert len(lab.trained) == 1
