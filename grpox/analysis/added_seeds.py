@@ -1,6 +1,6 @@
 """Adds seeds to a comparison until it is precise enough, without raising its rate of errors.
 
-This is Stein's two-stage procedure (Annals of Mathematical Statistics 16, 1945), with further
+This is Stein's two-stage procedure for an interval of a given width, with further
 stages where the added seeds vary more than the first. The number of seeds depends on the spread
 of the paired differences alone, never on their mean. For normal differences the mean is
 independent of those spreads, so Stein's interval, which takes its spread and its degrees of
