@@ -17,6 +17,7 @@ _PUBLIC = {
     "grpox.api.evaluate": ("evaluate",),
     "grpox.api.export": ("export",),
     "grpox.api.fit": ("fit",),
+    "grpox.api.probe": ("probe",),
     "grpox.api.report": ("report",),
     "grpox.api.sample": ("sample",),
     "grpox.api.sweep": ("sweep",),
@@ -34,6 +35,9 @@ _PUBLIC = {
     ),
     "grpox.core.rollouts": ("Rollouts",),
     "grpox.models.flow": ("Flow",),
+    "grpox.probes.page": ("Profile",),
+    "grpox.probes.probe": ("Probe",),
+    "grpox.probes.verdicts": ("ProbeResult",),
     "grpox.rewards.spec": ("Reward",),
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}

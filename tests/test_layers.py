@@ -9,7 +9,7 @@ from tests.requirements import ROOT
 
 LAYERS = ["core", "runtime", "config", "kernels", "models", "policies", "engine", "data"]
 LAYERS += ["environments", "rewards", "rollouts", "methods", "training", "runs", "analysis"]
-LAYERS += ["planning", "build", "sweeps", "api", "selftest", "cli"]
+LAYERS += ["planning", "build", "sweeps", "probes", "api", "selftest", "cli"]
 
 
 def imports_of(file):

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from grpox.build.backbone import Backbone, open_backbone, start_build
 from grpox.build.callbacks import find_callbacks
@@ -39,15 +40,17 @@ from grpox.data.hashing import example_bytes
 from grpox.data.mixture import concatenate
 from grpox.data.preferences import is_preference
 from grpox.data.prompts.prompt_set import PromptSet, overlap
+from grpox.models.decoder import Weights
 from grpox.planning.workload import Workload
 from grpox.policies.interface import Policy
 from grpox.rewards.by_source import Rewards
 from grpox.rollouts.ahead import Ahead
 from grpox.rollouts.collect import OnPolicy
 from grpox.rollouts.task import Task
+from grpox.training.callbacks import Rows
 from grpox.training.comparisons import Comparisons
-from grpox.training.evaluation import Evaluator
 from grpox.training.learner import Learner
+from grpox.training.periodic_evaluation import Evaluate
 
 
 def build_run(config: Config, resources: contextlib.ExitStack, warn: Warn) -> RunSpec:
@@ -186,17 +189,30 @@ def _connect_engine(
     learner: Learner[Policy],
     data: Task | Comparisons,
     eval_tasks: Mapping[str, Task],
-) -> tuple[OnPolicy | Ahead | Comparisons, Evaluator | None]:
+) -> tuple[OnPolicy | Ahead | Comparisons, Evaluate | None]:
     """The run's source of batches and its evaluator, which share one engine."""
     config, policy = context.config, learner.policy
     if isinstance(data, Task):
         engine = make_engine(config, policy, [data, *eval_tasks.values()])
         evaluator = make_evaluator(config, policy, engine, eval_tasks) if eval_tasks else None
-        return make_sampled_source(context, data, policy, engine, learner.method), evaluator
+        source = make_sampled_source(context, data, policy, engine, learner.method)
+        return source, _after(source.wait, evaluator) if evaluator else None
     if not eval_tasks:
         return data, None
     engine = make_engine(config, policy, eval_tasks.values())
     return data, make_evaluator(config, policy, engine, eval_tasks)
+
+
+def _after(wait: Callable[[], None], evaluate: Evaluate) -> Evaluate:
+    """An evaluation that first waits for the source, whose engine and rewards it uses."""
+
+    def wait_and_evaluate(
+        weights: Weights, step: int, memory: dict[str, Any]
+    ) -> tuple[dict[str, float], Rows]:
+        wait()
+        return evaluate(weights, step, memory)
+
+    return wait_and_evaluate
 
 
 def _count_shared_rows(training: PromptSet, held_out: PromptSet) -> int:

@@ -21,7 +21,6 @@ from grpox.models import tiny
 from grpox.models.decoder import Weights
 from grpox.planning.workload import Workload
 from grpox.policies.interface import Policy
-from grpox.rollouts.ahead import Ahead
 from grpox.runs.folder_guard import FolderGuard
 from grpox.runs.logs import Logs, forget_evaluations
 from grpox.runs.progress import Progress, ProgressDisplay
@@ -32,12 +31,12 @@ from grpox.runs.saver import Saver
 from grpox.runtime import hosts
 from grpox.runtime.hardware import Hardware
 from grpox.training.annotators import OtherModel
-from grpox.training.callbacks import Callback, CallbackList, Rows
+from grpox.training.callbacks import Callback, CallbackList
 from grpox.training.health import Health, HealthWarnings
 from grpox.training.learner import Learner, Reference
 from grpox.training.loop import Loop
 from grpox.training.optimizer import Optimizer, RateSchedule
-from grpox.training.periodic_evaluation import Evaluate, PeriodicEvaluation
+from grpox.training.periodic_evaluation import PeriodicEvaluation
 from grpox.training.state import Position, TrainState
 from grpox.training.supervised import Demonstrations, Likelihood
 from grpox.training.user_callbacks import Given, UserCallbacks, has_missed_evaluation
@@ -81,26 +80,17 @@ def run_loop(
 
     `watchers` are further callbacks, which do not see the warm start.
     """
-    config, learner = spec.config, spec.learner
-    loop = Loop(
-        learner=learner,
-        source=spec.source,
-        rate=_rate_schedule(config, folder, progress),
-        key=random_key(config, "train"),
-        steps=config.steps,
-        token_budget=config.token_budget or math.inf,
-        logged_completions=config.log.completions,
-    )
+    config, loop = spec.config, _make_loop(spec)
+    _warn_of_spent_rate(loop, folder, progress)
     first_weights = functools.partial(_first_weights, spec, folder, progress)
     users_callbacks = hosts.on_every_process(lambda: find_callbacks(config))
     phase = _Phase(loop, folder, spec.abstract_state, first_weights, record, users_callbacks)
     with _opened(phase, spec, folder, progress) as (state, position, logs, callbacks):
         if spec.evaluate is not None:
             already_evaluated = position.step if logs.has_evaluation(position.step) else None
-            evaluate = spec.evaluate
-            if isinstance(spec.source, Ahead):
-                evaluate = _after(spec.source.wait, evaluate)  # They share an engine and rewards.
-            callbacks.append(PeriodicEvaluation(evaluate, config.eval.every, already_evaluated))
+            callbacks.append(
+                PeriodicEvaluation(spec.evaluate, config.eval.every, already_evaluated)
+            )
         if config.log.profile and hosts.is_leader():  # The first step compiles, so take the second.
             callbacks.append(Profiling(folder.path / "profile", min(position.step + 2, loop.steps)))
         state = loop.run(state, position, CallbackList([*callbacks, *watchers]))
@@ -108,32 +98,42 @@ def run_loop(
             spec.write_result(state, folder, record)
 
 
-def _after(wait: Callable[[], None], evaluate: Evaluate) -> Evaluate:
-    def wait_and_evaluate(
-        weights: Weights, step: int, memory: dict[str, Any]
-    ) -> tuple[dict[str, float], Rows]:
-        wait()
-        return evaluate(weights, step, memory)
+def run_in_memory(spec: RunSpec, watcher: Callback) -> None:
+    """Trains and evaluates a run that has no warm start, and writes nothing to disk."""
+    callbacks = [watcher]
+    if spec.evaluate is not None:
+        callbacks.append(PeriodicEvaluation(spec.evaluate, spec.config.eval.every))
+    state = spec.learner.init(*spec.split(_load_base(spec)))
+    _make_loop(spec).run(state, Position(), CallbackList(callbacks))
 
-    return wait_and_evaluate
 
-
-def _rate_schedule(config: Config, folder: RunFolder, progress: Progress) -> RateSchedule:
-    settings = config.optimizer
-    horizon = settings.horizon or config.steps
+def _make_loop(spec: RunSpec) -> Loop:
+    config, settings = spec.config, spec.config.optimizer
     rate = RateSchedule(
         settings.learning_rate,
         settings.schedule,
         settings.warmup_steps,
-        horizon,
+        settings.horizon or config.steps,
         settings.final_fraction,
     )
-    if config.steps > horizon and rate.peak and not rate(config.steps):
+    return Loop(
+        learner=spec.learner,
+        source=spec.source,
+        rate=rate,
+        key=random_key(config, "train"),
+        steps=config.steps,
+        token_budget=config.token_budget or math.inf,
+        logged_completions=config.log.completions,
+    )
+
+
+def _warn_of_spent_rate(loop: Loop, folder: RunFolder, progress: Progress) -> None:
+    rate = loop.rate
+    if loop.steps > rate.horizon and rate.peak and not rate(loop.steps):
         progress.warn(
-            f"The learning rate has decayed to 0 by step {horizon}, so later steps change nothing. "
-            f"To train on, start a new run with --init-from {folder.location}."
+            f"The learning rate has decayed to 0 by step {rate.horizon}, so later steps change "
+            f"nothing. To train on, start a new run with --init-from {folder.location}."
         )
-    return rate
 
 
 def _first_weights(spec: RunSpec, folder: RunFolder, progress: Progress) -> tuple[Weights, Weights]:

@@ -9,7 +9,7 @@ from grpox.cli import flags
 # These commands take `--config.KEY=VALUE` too, which `flags.split_settings` reads.
 WITH_SETTINGS = (
     *("train", "fit", "check", "eval", "sample", "versus"),
-    *("data", "score", "explain", "sweep"),
+    *("data", "score", "explain", "sweep", "probe"),
 )
 _SETTINGS_HELP = "Any setting can be given as --config.KEY=VALUE; docs/configuration.md lists them."
 _MODEL_HELP = "a hub id, a folder, or RUN[:STEP|:best]"
@@ -144,6 +144,22 @@ def make_parser() -> argparse.ArgumentParser:
     sweep.add_argument("--workdir", metavar="DIR", help="by default sweeps/FILE; a sweep resumes")
     sweep.add_argument("--shard", metavar="I/N", default="0/1", help="this job's part, from 0")
     sweep.add_argument("--workers", type=int, help="processes that train side by side")
+
+    summary = "Test which of GRPO's failures a method cures."
+    probe = command("probe", summary, "--config", "--model", "--json")
+    probe.add_argument("spec", metavar="METHOD", nargs="?", help=_SHARED_FLAGS["--method"]["help"])
+    chosen = probe.add_mutually_exclusive_group()
+    chosen.add_argument("--all", action="store_true", help="every probe, and not the default set")
+    chosen.add_argument(
+        "--only", metavar="NAME", action="append", help="a probe or FILE.py:NAME; repeatable"
+    )
+    chosen.add_argument("--list", action="store_true", help="name the probes, and run nothing")
+    probe.add_argument("--workdir", metavar="DIR", default="runs/probes", help="keeps all runs")
+    probe.add_argument("--seeds", metavar="N", type=int, help="in place of each probe's own")
+    probe.add_argument(
+        "--learning-rate", metavar="RATE", type=float, action="append", help="to search; repeatable"
+    )
+    probe.add_argument("--workers", type=int, help="processes that train side by side")
 
     report = command("report", "Write the report of a run or a sweep, or compare several runs.")
     report.add_argument("folders", metavar="FOLDER", nargs="+", help="a run, a sweep, or several")

@@ -4,6 +4,8 @@ Each function gets the parsed flags, and the `--config.KEY=VALUE` settings. It r
 status, or None for 0. It imports what only it needs, so that the other commands start fast.
 """
 
+import dataclasses
+import json
 import re
 from argparse import Namespace
 from pathlib import Path
@@ -167,6 +169,26 @@ def run_sweep(args: Namespace, settings: Tree) -> int:
     return 1 if comparison.failures else 0
 
 
+def run_probe(args: Namespace, settings: Tree) -> None:
+    if args.list:
+        _list_probes(args.json)
+        return
+    require(args.spec, "Name a method, as in `grpox probe dapo` or `grpox probe mine.py:MINE`.")
+    profile = grpox.probe(
+        args.spec,
+        _given(args, settings),
+        probes=args.only or ("all" if args.all else "default"),
+        workdir=args.workdir,
+        seeds=args.seeds,
+        learning_rates=args.learning_rate,
+        workers=args.workers,
+    )
+    if args.json:
+        print(json.dumps([dataclasses.asdict(result) for result in profile.results]))
+    else:
+        print(printable(profile.summary()))
+
+
 def run_report(args: Namespace, settings: Tree) -> None:
     from grpox.analysis.report import write_run_report
 
@@ -185,6 +207,18 @@ def run_selftest(args: Namespace, settings: Tree) -> int:
     from grpox.selftest import command
 
     return command.run(args.output, as_json=args.json)
+
+
+def _list_probes(as_json: bool) -> None:
+    from grpox.probes.registry import DEFAULT, PUBLISHED, find_probe
+
+    failures = {name: find_probe(name).failure for name in PUBLISHED}
+    if as_json:
+        rows = [{"probe": n, "failure": f, "default": n in DEFAULT} for n, f in failures.items()]
+        print(json.dumps(rows))
+        return
+    for name, failure in failures.items():
+        print(f"{name:16}{failure}{'' if name in DEFAULT else ' (with --all)'}")
 
 
 def _write_calibration_page(path: Path, rows: list[dict[str, Any]]) -> None:

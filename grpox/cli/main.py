@@ -22,6 +22,7 @@ _ACTIVITIES = {
     "versus": "Loading, sampling and judging",
     "export": "Exporting",
     "score": "Scoring",
+    "probe": "Preparing the probes",
     "report": "Writing the report",
     "selftest": "Testing",
 }

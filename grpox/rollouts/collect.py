@@ -34,6 +34,9 @@ class OnPolicy:
     def start(self, inputs: StepInputs) -> Pending:
         return Pending(lambda: self._collect(inputs))
 
+    def wait(self) -> None:
+        """Returns at once, since nothing is sampled between steps."""
+
     def _collect(self, inputs: StepInputs) -> Collected:
         with loaded(self.engine, inputs.weights, inputs.version, inputs.clock):
             return run_collectors(RolloutContext(self.settings, self.engine, inputs))

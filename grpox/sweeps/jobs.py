@@ -70,7 +70,7 @@ class Runner(contextlib.ExitStack):
         self._pool: pebble.ProcessPool | None = None
         if workers > 1:
             arguments = [spawn.shared_queue(range(workers)), workers]
-            self._pool = spawn.process_pool(workers, _take_cores, arguments, isolated=False)
+            self._pool = spawn.process_pool(workers, take_cores, arguments, isolated=False)
             self.callback(self._pool.join)
             self.callback(self._pool.stop)
 
@@ -226,7 +226,7 @@ def _locked(job: Job) -> Iterator[None]:
         yield
 
 
-def _take_cores(indices: Any, workers: int) -> None:
+def take_cores(indices: Any, workers: int) -> None:
     """Keeps a worker, and so XLA's threads, on cores of its own."""
     index = indices.get()
     indices.put(index)  # For a worker that replaces a dead one.

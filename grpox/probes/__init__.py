@@ -1,0 +1,1 @@
+"""Small experiments that each show one failure of GRPO, and test whether a method cures it."""
