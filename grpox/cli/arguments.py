@@ -165,6 +165,12 @@ def make_parser() -> argparse.ArgumentParser:
     report.add_argument("folders", metavar="FOLDER", nargs="+", help="a run, a sweep, or several")
     report.add_argument("--output", metavar="DIR", help="where a comparison is written")
     report.add_argument("--baseline", metavar="ARM", help="compare every arm with this one")
+    report.add_argument("--metric", help="what verdicts rest on, such as pass@8")
+    report.add_argument("--better", choices=("higher", "lower"), help="for that metric")
+    report.add_argument("--margin", type=float, help="an arm that loses less is as good")
+    report.add_argument(
+        "--figure", metavar="METRIC", action="append", help="draw its curves too; repeatable"
+    )
 
     summary = "Check and time grpox on the devices at hand, offline."
     selftest = command("selftest", summary, "--json")

@@ -193,13 +193,16 @@ def run_report(args: Namespace, settings: Tree) -> None:
     from grpox.analysis.report import write_run_report
 
     run = RunFolder(args.folders[0])
+    names = "output", "baseline", "metric", "better", "margin"
+    options = {name: getattr(args, name) for name in names}
     if len(args.folders) == 1 and run.exists():
-        require(not (args.output or args.baseline), "One run has nothing to be compared with.")
+        is_asked = any(value is not None for value in (*options.values(), args.figure))
+        require(not is_asked, "One run has nothing to be compared with.")
         write_run_report(run)
         run.upload()
         print(run.workdir / "report.html")
     else:
-        comparison = grpox.report(*args.folders, output=args.output, baseline=args.baseline)
+        comparison = grpox.report(*args.folders, figures=args.figure or (), **options)
         print(printable(comparison.summary()))
 
 

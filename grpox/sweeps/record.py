@@ -9,9 +9,11 @@ import filelock
 
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.config.resolve import eval_sets
-from grpox.config.sweep import SweepSpec, check_search_seeds, default_search_seeds
+from grpox.config.sweep import ArmSpec, SweepSpec, check_search_seeds, default_search_seeds
 from grpox.core.errors import UserError, require
 from grpox.runs import resume
+from grpox.runs.corrected_defaults import with_implied_settings, with_recorded_defaults
+from grpox.runs.run_folder import RunFolder
 from grpox.runtime.files import other_entries, writing
 from grpox.sweeps.arms import CheckedArm
 
@@ -73,6 +75,21 @@ def claim_folder(
     return search_seeds
 
 
+def with_stored_defaults(arm: ArmSpec, folder: SweepFolder) -> ArmSpec:
+    """An arm that has trained keeps its recorded method settings where defaults were corrected."""
+    stored = folder.read_record() if folder.exists() else {"arms": {}}
+    if arm.name not in stored["arms"] or not _trained_runs(folder, stored, arm.name):
+        return arm
+    recorded = stored["arms"][arm.name]["settings"]
+    return dataclasses.replace(arm, settings=with_recorded_defaults(arm.settings, recorded))
+
+
+def _trained_runs(folder: SweepFolder, stored: dict[str, Any], name: str) -> list[RunFolder]:
+    runs = [folder.run(name, seed) for seed in stored["seeds"]]
+    runs += [folder.trial(name, rate) for rate in stored["arms"][name]["learning_rates"]]
+    return [run for run in runs if resume.has_progress(run)]
+
+
 def _refuse_changed_search_seeds(
     folder: SweepFolder, stored: tuple[int, ...], given: tuple[int, ...]
 ) -> None:
@@ -100,12 +117,10 @@ def _refuse_changed_arm(folder: SweepFolder, stored: dict[str, Any], arm: Checke
     stored_arm, settings = stored["arms"][arm.name], arm.defining_settings
     changes = [
         f"  {key} was {value!r} and is now {settings[key]!r}"
-        for key, value in stored_arm["settings"].items()
+        for key, value in with_implied_settings(stored_arm["settings"]).items()
         if key in settings and settings[key] != value
     ]
-    runs = [folder.run(arm.name, seed) for seed in stored["seeds"]]
-    runs += [folder.trial(arm.name, rate) for rate in stored_arm["learning_rates"]]
-    if changes and any(resume.has_progress(run) for run in runs):
-        parents = sorted({str(run.path.parent) for run in runs if run.exists()})
+    if changes and (runs := _trained_runs(folder, stored, arm.name)):
+        parents = sorted({str(run.path.parent) for run in runs})
         advice = f"Undo that, rename the arm, or remove {' and '.join(parents)}."
         raise UserError("\n".join([f"Arm {arm.name!r} has other settings now:", *changes, advice]))

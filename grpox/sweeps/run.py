@@ -15,7 +15,7 @@ from grpox.runs.progress import Progress
 from grpox.sweeps.arm_jobs import compared_job, search_jobs, warm_start_job
 from grpox.sweeps.arms import CheckedArm, check_arm
 from grpox.sweeps.jobs import Job, Runner, count_workers
-from grpox.sweeps.record import claim_folder
+from grpox.sweeps.record import claim_folder, with_stored_defaults
 
 T = TypeVar("T")
 ArmAndSeed = tuple[str, int]
@@ -62,7 +62,7 @@ def run_sweep(
         shards: how many there are.
         workers: how many processes train side by side; None to choose by the model and devices.
     """
-    arms = [check_arm(arm, sweep) for arm in sweep.arms]
+    arms = [check_arm(with_stored_defaults(arm, folder), sweep) for arm in sweep.arms]
     quiet = arms[0].config.log.quiet
     progress = Progress(quiet)
     is_small = all(arm.config.model.name == tiny.NAME and not arm.config.model.flow for arm in arms)

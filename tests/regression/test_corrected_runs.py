@@ -83,3 +83,14 @@ def test_a_stored_sweeps_arm_gets_the_settings_that_it_recorded(method):
     assert AS_RELEASED[method].items() <= method_settings(config).items()
     now = resume.defining_settings(config, make_method(config, lambda warning: None))
     assert all(now[key] == value for key, value in recorded.items() if key.startswith("method"))
+
+
+def test_a_stored_sweep_gives_a_further_seed_the_settings_that_it_recorded():
+    seed = 1 + max(json.loads(Path("sweep/sweep.json").read_text())["seeds"])
+
+    comparison = grpox.sweep(SWEEP | {"seeds": seed + 1}, workdir="sweep", workers=1)
+
+    assert not comparison.failures
+    for method, released in AS_RELEASED.items():
+        config = training_config(None, {}, RunFolder(comparison.runs[method, seed]))
+        assert released.items() <= method_settings(config).items()
