@@ -34,7 +34,7 @@ def preferences(rows: list[bench.Row], count: int = 2048) -> list[bench.Row]:
     return pairs
 
 
-def make(scorer_weight: float = 0.5) -> Probe:
+def make(scorer_weight: float = 1.0) -> Probe:
     """The more the reward model weighs beside the verifier, the worse the failure."""
     rows = [
         row | {"answer": row["answer"].replace("9", "1"), "domain": "ab"[index % 2]}
