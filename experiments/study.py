@@ -181,7 +181,12 @@ def train(workdir: Path, *layers: Settings) -> RunFolder:
 
 
 def sweep(spec: Any, workdir: Path, **settings: Any) -> grpox.Comparison:
-    """`grpox.sweep`, which ends the study if a run fails."""
+    """`grpox.sweep`, which ends the study if a run fails.
+
+    A search has one seed unless `spec` names more, since `SweepFolder` reads only the first.
+    """
+    if isinstance(spec, dict):
+        spec = {"search_seeds": 1} | spec
     comparison = grpox.sweep(spec, workdir=workdir, **settings)
     if comparison.failures:
         sys.exit(comparison.summary())
@@ -228,43 +233,6 @@ def score(rows: Iterable[Row], *rewards: str, **settings: Any) -> list[Row]:
 
 
 # Looking inside a step
-
-
-def first_batch(config: Settings, method: str) -> grpox.Batch:
-    """The batch of a run's first step, with the method's advantages. Nothing is trained."""
-    batches = []
-
-    class KeepBatch(grpox.Schedule):
-        def plan(self, updates, batch, rng):
-            batches.append(batch)
-            return [], {}
-
-    with tempfile.TemporaryDirectory() as folder:
-        one_step = {"method": [method, KeepBatch], "steps": 1, "warm_start.steps": 0}
-        grpox.train(merged(config, QUIET, one_step), workdir=folder)
-    return batches[-1]
-
-
-class TorchModel:
-    """A run's last weights in Transformers, to score a batch with. It needs PyTorch."""
-
-    def __init__(self, run: str | Path) -> None:
-        import transformers
-
-        with tempfile.TemporaryDirectory() as folder:
-            grpox.export(run, folder)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-            self.module = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
-
-    def log_probs(self, prompt: str, batch: grpox.Batch, group: int) -> Any:
-        """A [G, T] tensor of the log-probs of a group's tokens, which is 0 after a row's end."""
-        import torch
-
-        tokens = torch.tensor(np.asarray(batch.tokens[group])).long()
-        prompt_ids = torch.tensor(self.tokenizer.encode(prompt)).expand(len(tokens), -1)
-        logits = self.module(torch.cat([prompt_ids, tokens[:, :-1]], 1)).logits
-        logps = logits[:, -tokens.shape[1] :].log_softmax(-1).gather(-1, tokens[..., None])
-        return logps[..., 0] * torch.tensor(np.asarray(batch.loss_mask[group]))
 
 
 # Statistics
@@ -324,6 +292,20 @@ def update(file: Path, name: str, figures: Any, number_format: str = ".4f") -> R
     results = json.loads(file.read_text()) if file.exists() else {}
     save(file, results | {name: figures}, number_format)
     return json.loads(file.read_text())
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table in Markdown."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def with_blocks(page: str, blocks: Mapping[str, str]) -> str:
+    """The page with each of these texts between its `<!-- NAME -->` and `<!-- /NAME -->`."""
+    for name, text in blocks.items():
+        opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+        before, after = page[: page.index(opening)], page[page.index(closing) :]
+        page = f"{before}{opening}\n{text}\n{after}"
+    return page
 
 
 def save_svg(figure: Any, file: Path) -> None:

@@ -72,6 +72,19 @@ def exempt(record_property):
     return note
 
 
+@pytest.fixture
+def browser():
+    webdriver = requirements.module("selenium.webdriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = requirements.program("chromium")
+    for flag in ("headless", "no-sandbox", "disable-gpu", "host-resolver-rules=MAP * ~NOTFOUND"):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    service = webdriver.ChromeService(requirements.program("chromedriver"))
+    with webdriver.Chrome(options, service) as browser:
+        yield browser
+
+
 @pytest.fixture(autouse=True, scope="module")
 def room_for_programs():
     """Unloads them between modules, so that no run has to while a test counts compilations."""

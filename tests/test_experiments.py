@@ -27,9 +27,8 @@ EXCEPTIONS = {
     "faults/kills.py": "watches the loop, to tell which phase a kill hits",
     "lean/speed.py": "times a second batch on verifiers that have already started",
     "learning/gsm8k.py": "compares the decoder's logits with Transformers'",
-    "rlhf/probes.py": "reads a method's memory and equations, and replays the warnings",
+    "probes/entropy.py": "is built on the built-in probes' bench",
     "scorers/": "fits the scorers' heads with their losses on stored states",
-    "shaping/controls.py": "replaces one piece inside RiskPO and inside NTHR",
     "theory/run.py": "checks HA-DW's equation in float64",
     "toolrl/": "runs the built-in task's tools",
 }

@@ -1,6 +1,6 @@
 """The scoreboard's rows for methods that follow their authors' code, or can be set to.
 
-    grpox sweep configs/sweeps/corrected.py:padded_sums
+grpox sweep configs/sweeps/corrected.py:padded_sums
 """
 
 import runpy

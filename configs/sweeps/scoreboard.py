@@ -4,7 +4,7 @@
 
 Each method has its defaults, and each plug-in has GRPO as its base. Only settings that count
 tokens, steps or prompts are scaled down to the bench. experiments/scoreboard/run.py runs both
-tasks, and adds the Advantage Model, which needs a fitted scorer.
+tasks.
 """
 
 import runpy
@@ -15,11 +15,11 @@ bench = runpy.run_path(str(Path(__file__).resolve().parent.parent / "bench.py"))
 TOKENS = {"sorting": 50_000, "padded_sums": 100_000}  # GRPO takes about 60 steps.
 METHODS = (
     *("grpo", "arpo", "brpo", "cispo", "cppo", "critique_grpo", "dapo", "dpo", "dr_grpo", "drpo"),
-    *("dual_clip", "dynamic_sampling", "f_grpo", "gdepo", "gdpo", "gmpo", "grpo_lambda"),
-    *("grpo_lead", "grpo_s", "gspo", "gspo_token", "gtpo", "ha_dw", "nthr", "overlong_filter"),
-    *("overlong_penalty", "ppo", "reinforce_pp", "reinforce_pp_baseline", "riskpo", "rloo", "rlrr"),
+    *("dual_clip", "dynamic_sampling", "f_grpo", "gdpo", "gmpo", "grpo_lambda"),
+    *("grpo_s", "gspo", "gspo_token", "gtpo", "ha_dw", "nthr", "overlong_filter"),
+    *("overlong_penalty", "ppo", "reinforce_pp", "reinforce_pp_baseline", "rloo"),
     *("s_grpo", "sapo", "seed_grpo", "selective_rehearsal", "spo", "spo_tree", "tis"),
-    *("top_entropy", "training_free_grpo", "vapo"),
+    *("top_entropy", "vapo"),
 )
 SCALED = {
     "arpo": {"task_selection": {"candidates": 128, "attempts": 8}},
@@ -34,7 +34,6 @@ SCALED = {
 
 def get_sweep(task="sorting"):
     arms = {name: {"method": {"name": name, **SCALED.get(name, {})}} for name in METHODS}
-    arms["training_free_grpo"]["learning_rates"] = ()  # It changes no weights.
     if task == "padded_sums":
         arms["brpo"]["method.brpo.close"] = arms["s_grpo"]["method.early_exits.close"] = "#"
     base = bench(task) | {"token_budget": TOKENS[task], "steps": 1000, "eval.every": 0}

@@ -1,4 +1,4 @@
-"""GRPO against three relatives on SmolLM2's word problems: the scoreboard's check on a real model.
+"""GRPO against three relatives on SmolLM2's word problems.
 
 grpox sweep configs/sweeps/smollm2.py
 """

@@ -10,8 +10,9 @@ import numpy as np
 
 import grpox
 from experiments import study
-from experiments.rlhf.tables import HERE, QUIET, during, final, reward, sweep, table
+from experiments.rlhf.tables import HERE, QUIET, during, final, sweep, table
 
+COIN = f"{HERE}/critics.py:coin"
 BASE = study.merged(study.from_file("bench.py", "get_config", "addition"), QUIET, {"eval.every": 0})
 RATES = [1e-4, 2e-4, 4e-4]
 ARMS = {name: {"method": name} for name in ("grpo", "rloo", "ppo", "vapo", "dpo")}
@@ -54,6 +55,11 @@ def bench_time(workdir):
     return milliseconds
 
 
+def coin(completions, **_):
+    """1 and 0 in turn, so that no row is skipped for an advantage of 0."""
+    return [float(i % 2) for i in range(len(completions))]
+
+
 def smollm2_cost(workdir):
     """Three steps on all weights, each method in a process of its own."""
     config = QUIET | {
@@ -64,11 +70,11 @@ def smollm2_cost(workdir):
         "batch": {"prompts": 2, "group_size": 4},
         "eval": {"limit": 2, "samples": 4},
     }
-    coin, costs = reward("coin")["function"], {}
+    costs = {}
     for name, arm in TIMED_ARMS.items():
         with tempfile.TemporaryDirectory() as folder:
             flags = study.flags(config | arm)
-            cost = study.command("train", "--workdir", folder, "--reward", coin, *flags)
+            cost = study.command("train", "--workdir", folder, "--reward", COIN, *flags)
             seconds = step_seconds(study.RunFolder(Path(folder)).metrics)
         costs[name] = {"seconds": seconds, "gigabytes": cost.peak_gigabytes}
     return costs

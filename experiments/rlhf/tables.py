@@ -1,7 +1,6 @@
-"""The tables of this folder's three studies: measures of runs, and their paired differences.
+"""The tables of the study of critics: measures of runs, and their paired differences.
 
-A measure is a function from a run to a number. A study's arms share one sweep, so that an arm which
-two tables name runs once.
+A measure is a function from a run to a number. The arms share one sweep.
 """
 
 from pathlib import Path
@@ -13,11 +12,6 @@ from experiments import study
 HERE = Path(__file__).resolve().parent
 SEEDS = range(5)
 QUIET = study.QUIET | {"log.completions": 0, "checkpoint.every": 0}
-
-
-def reward(name, **fields):
-    """One of the rewards in benches.py, as a config takes it."""
-    return {"function": f"{HERE}/benches.py:{name}", **fields}
 
 
 def final(key, scale=100):

@@ -1,11 +1,10 @@
-"""From results.json to the tables and the figure of docs/scoreboard.md.
+"""From results.json to the tables and the figure of docs/results.md.
 
 python -m experiments.scoreboard.board
 """
 
 import functools
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +12,15 @@ import numpy as np
 from experiments import study
 
 HERE = Path(__file__).resolve().parent
-RESULTS, PAGE = HERE / "results.json", HERE.parents[1] / "docs/scoreboard.md"
+RESULTS, PAGE = HERE / "results.json", HERE.parents[1] / "docs/results.md"
 TASKS = {"sorting": "Sorting", "padded_sums": "Padded sums"}
 DIMENSIONS = ("stability and efficiency", "advantage", "length", "credit", "exploration", "domain")
 COLUMNS = {"pass@1": 1, "pass@8": 1, "Length": 2, "Entropy": 3, "CPU seconds": 1}  # And decimals.
-REAL_COLUMNS = {"pass@1": 1, "pass@4": 1, "Length": 1, "Entropy": 2, "Tokens": 0}
 
 
 def methods(arms):
-    """The arms but GRPO and the controls."""
-    return [name for name in arms if name not in ("start", "grpo") and "@" not in name]
+    """The arms but GRPO."""
+    return [name for name in arms if name not in ("start", "grpo")]
 
 
 @functools.cache
@@ -70,12 +68,8 @@ def rate_and_steps(arm):
     return rate, f"{np.mean(arm['Steps']):.0f}"
 
 
-def table(head, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
-
-
 def task_table(rows):
-    return table(["", "Task", "Rate", "Steps", *COLUMNS], rows)
+    return study.table(["", "Task", "Rate", "Steps", *COLUMNS], rows)
 
 
 def baseline_table(results):
@@ -96,44 +90,27 @@ def method_tables(results):
                 link = f"[`{name}`](choosing.md#{name})" if task == "sorting" else ""
                 cells = differences(results[task], name, COLUMNS)
                 rows.append([link, title, *rate_and_steps(results[task][name]), *cells])
-        sections += [f"### {dimension.capitalize()}", task_table(rows)]
+        sections += [f"#### {dimension.capitalize()}", task_table(rows)]
     return "\n\n".join(sections)
 
 
-def controls_table(results):
+def corrected_table(results):
+    """These rows have a sweep of their own, and are compared with the GRPO runs of that sweep."""
     rows = []
     for task, title in TASKS.items():
-        arms = results[task]
+        arms = results[f"{task}_corrected"]
+        rows.append(["`grpo`", title, *rate_and_steps(arms["grpo"]), *means(arms["grpo"], COLUMNS)])
         for name in methods(arms):
-            if f"{name}@grpo" in arms:
-                cells = [difference(arms, arm, "pass@1", 1) for arm in (name, f"{name}@grpo")]
-                rows.append([f"`{name}`", title, *cells])
-    return table(["", "Task", "pass@1 at its own rate", "At GRPO's rate"], rows)
-
-
-def smollm2_table(results):
-    arms = results["smollm2"]
-    rows = [["The model", *means(arms["start"], REAL_COLUMNS)]]
-    rows += [["`grpo`", *means(arms["grpo"], REAL_COLUMNS)]]
-    rows += [[f"`{name}`", *differences(arms, name, REAL_COLUMNS)] for name in methods(arms)]
-    return table(["", *REAL_COLUMNS], rows)
+            cells = differences(arms, name, COLUMNS)
+            rows.append([f"`{name}`", title, *rate_and_steps(arms[name]), *cells])
+    return task_table(rows)
 
 
 def refresh(page):
     """The page, with what lies between each `<!-- NAME -->` and `<!-- /NAME -->` made anew."""
     results = json.loads(RESULTS.read_text())
-    makers = {
-        "baseline": baseline_table,
-        "board": method_tables,
-        "controls": controls_table,
-        "smollm2": smollm2_table,
-    }
-
-    def block(match):
-        name = match[1]
-        return f"<!-- {name} -->\n{makers[name](results)}\n<!-- /{name} -->"
-
-    return re.sub(r"<!-- (\w+) -->.*?<!-- /\1 -->", block, page, flags=re.DOTALL)
+    makers = {"baseline": baseline_table, "board": method_tables, "corrected": corrected_table}
+    return study.with_blocks(page, {name: make(results) for name, make in makers.items()})
 
 
 def draw(results):

@@ -1,63 +1,35 @@
-"""Runs the scoreboard or goes on with it, and rewrites results.json and docs/scoreboard.md.
+"""Runs the scoreboard or goes on with it, and rewrites results.json and docs/results.md.
 
-python -m experiments.scoreboard.run WORKDIR [sorting] [padded_sums] [smollm2]
+python -m experiments.scoreboard.run WORKDIR [sorting] [padded_sums] [TASK_corrected]
 """
 
 import re
 
-import grpox
 from experiments import study
 from experiments.scoreboard import board
 
 VERIFIERS = {"sorting": "exact_match", "padded_sums": "final_answer,kwargs.marker=#"}
 
 
-def preference_pairs(model, data):
-    """A right and a wrong one of 4 samples, for those of 1,000 training prompts that have both."""
-    settings = {"split": "train", "limit": 1000, "samples": 4}
-    _, samples = grpox.evaluate(model=model, data=data, eval=settings)
-    pairs = []
-    for first in range(0, len(samples), 4):
-        texts = {row["correct"]: row["completion"] for row in samples[first : first + 4]}
-        if len(texts) == 2:
-            prompt = samples[first]["prompt"]
-            pairs.append({"prompt": prompt, "chosen": texts[1], "rejected": texts[0]})
-    return pairs
-
-
-def advantage_model(folder, data, verifier):
-    """PPO's arm with a fitted reward. The samples for the fit are outside the token budget."""
-    (start,) = (folder.path / "warm_starts").glob("[!.]*")
-    pairs, scorer = folder.path.with_suffix(".pairs.jsonl"), folder.path.with_suffix(".scorer")
-    if not pairs.exists():
-        study.write_rows(pairs, preference_pairs(start, data))
-    config = {"steps": 200, "batch.prompts": 32, "optimizer.learning_rate": 1e-3}
-    grpox.fit(config, kind="advantage_model", model=start, data=pairs, workdir=scorer)
-    return {
-        "method": "ppo+advantage_model",
-        "reward": [{"function": str(scorer), "name": "model"}, f"{verifier},role=logged"],
-        "model": str(start),
-        "warm_start.steps": 0,
-    }
-
-
-def controls(folder, arms):
-    """Each arm whose search chose a higher rate than GRPO's, again at GRPO's."""
-    rate = folder.best_rate("grpo")
-    higher = [name for name in arms if folder.search(name) and folder.best_rate(name) > rate]
-    return {f"{name}@grpo": arms[name] | {"optimizer.learning_rate": rate} for name in higher}
-
-
 def sweep_task(task, folder):
-    """Every method on one of the bench's tasks: the warm start, the search, and then the seeds."""
-    spec = study.from_file("sweeps/scoreboard.py", "get_sweep", task)
-    spec["base"]["eval.rewards"] = [VERIFIERS[task]]
-    if not (folder.path / "runs").exists():
-        study.sweep(spec | {"arms": ["grpo"], "seeds": 0}, folder.path)
-    spec["arms"]["advantage_model"] = advantage_model(folder, spec["base"]["data"], VERIFIERS[task])
+    """Every method on one of the bench's tasks: the warm start, the search, and then the seeds.
+
+    The search has one seed, which can favour an unstable rate. An arm therefore gets no higher rate
+    than GRPO's.
+    """
+    spec = with_verifier("sweeps/scoreboard.py", task)
     study.sweep(spec | {"seeds": 0}, folder.path)
-    spec["arms"] |= controls(folder, spec["arms"])
+    rate = folder.best_rate("grpo")
+    for name in spec["arms"]:
+        if folder.best_rate(name) > rate:
+            spec["arms"][name] |= {"learning_rates": [rate]}
     return study.sweep(spec, folder.path)
+
+
+def with_verifier(file, task):
+    spec = study.from_file(file, "get_sweep", task)
+    spec["base"]["eval.rewards"] = [VERIFIERS[task]]
+    return spec
 
 
 def held_out(evaluation):
@@ -93,12 +65,12 @@ def figures(comparison, folder):
 
 
 if __name__ == "__main__":
-    workdir, parts = study.arguments(__doc__, (*VERIFIERS, "smollm2"))
+    workdir, parts = study.arguments(__doc__, (*VERIFIERS, *(f"{t}_corrected" for t in VERIFIERS)))
     for part in parts:
-        folder = study.SweepFolder(workdir / part)
-        if part == "smollm2":
-            comparison = study.sweep(study.CONFIGS / "sweeps/smollm2.py", folder.path)
+        folder, task = study.SweepFolder(workdir / part), part.removesuffix("_corrected")
+        if task == part:
+            comparison = sweep_task(task, folder)
         else:
-            comparison = sweep_task(part, folder)
+            comparison = study.sweep(with_verifier("sweeps/corrected.py", task), folder.path)
         study.update(board.RESULTS, part, figures(comparison, folder), ".12g")
     board.publish()

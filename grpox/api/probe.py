@@ -22,8 +22,8 @@ from grpox.probes.verdicts import judge
 from grpox.runs.progress import Progress
 from grpox.sweeps.jobs import count_workers
 
-# A probe chooses these for each run, and each has an argument that changes its choices.
-_CHOSEN = {"seed": "seeds", "optimizer.learning_rate": "learning_rates"}
+# A probe chooses these for each run, and each has a flag that changes its choices.
+_CHOSEN = {"seed": "--seeds", "optimizer.learning_rate": "--learning-rate"}
 _UNTUNED = (
     "The built-in probes' learning rates and warm start suit the embedded model. For another, "
     "choose them with --learning-rate and --config, as docs/probes.md shows."
@@ -57,7 +57,7 @@ def probe(
     require(jax.process_count() == 1, "Probes run on one host.")
     shared = resolve.merge(resolve.read(config), resolve.read(settings))
     for key, argument in _CHOSEN.items():
-        require(key not in resolve.flatten(shared), f"A probe sets {key} itself. Use `{argument}`.")
+        require(key not in resolve.flatten(shared), f"A probe sets {key} itself. Use {argument}.")
     method_settings = resolve.merge(shared.pop("method", {}), {"name": method})
     given = {"seeds": seeds, "learning_rates": learning_rates}
     overrides = {field: value for field, value in given.items() if value is not None}

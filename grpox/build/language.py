@@ -54,12 +54,8 @@ class LanguageBackbone:
         return self.model.load_merged(self.mesh)
 
     def load_narrowed(self, policy: Policy) -> Weights:
-        """Reads the base weights to be frozen, one by one, so that float32 needs no more room."""
-        weights: Weights = {}
-        for name in self.shapes:
-            wide = self.model.load_one_merged(self.mesh, name)
-            weights |= jax.block_until_ready(policy.narrowed(wide))
-        return weights
+        """Reads the base weights that are to be frozen."""
+        return self.model.load_narrowed(self.mesh, self.shapes, policy.narrowed)
 
     def split(self, weights: Weights) -> tuple[Weights, Weights]:
         """Returns the trained and the frozen weights, given the base weights."""

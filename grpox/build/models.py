@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +68,16 @@ class Model:
         weights = lora.merge(self.load(mesh), self.lora_scale)
         return jax.device_put(weights, sharding.of_tree(mesh, weights))
 
-    def load_one_merged(self, mesh: Mesh, name: str) -> Weights:
-        """`load_merged` for one weight."""
+    def load_narrowed(
+        self, mesh: Mesh, names: Iterable[str], narrowed: Callable[[Weights], Weights]
+    ) -> Weights:
+        """`load_merged`, one weight at a time, so that only one is ever held in float32."""
+        weights: Weights = {}
+        for name in names:
+            weights |= jax.block_until_ready(narrowed(self._load_one_merged(mesh, name)))
+        return weights
+
+    def _load_one_merged(self, mesh: Mesh, name: str) -> Weights:
         weights = lora.merge(self.load(mesh, lambda key: base_name(key) == name), self.lora_scale)
         return jax.device_put(weights, sharding.of_tree(mesh, weights))
 

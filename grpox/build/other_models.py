@@ -112,11 +112,7 @@ def _open(
     @functools.cache
     def load() -> Weights:
         assert isinstance(mesh, jax.sharding.Mesh)
-        model = opened()
-        weights: Weights = {}
-        for weight_name in arch.shapes:  # One at a time, so that float32 needs no more room.
-            weights |= jax.block_until_ready(narrowed(model.load_one_merged(mesh, weight_name)))
-        return weights
+        return opened().load_narrowed(mesh, arch.shapes, narrowed)
 
     shapes = {key: jax.ShapeDtypeStruct(shape, "float32") for key, shape in arch.shapes.items()}
     size = memory.device_bytes(mesh, jax.eval_shape(narrowed, shapes))

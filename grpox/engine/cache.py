@@ -31,6 +31,7 @@ from grpox.models.mixing import (
     repeat_heads,
 )
 from grpox.models.ops import paged_attention
+from grpox.models.ops.indexing import take_or_zero
 from grpox.models.ops.paged_attention import Reads, WholeRows
 
 # `keys` and `values`, or `state` and `recent`. The first axis is split by shard, and the second,
@@ -125,7 +126,7 @@ def _access_on_shard(sizes: Sizes, window: int | None, layout: Layout[jax.Array]
 
     def of_tiles(x: jax.Array, tiles: jax.Array) -> jax.Array:
         """A value for each of the tiles' tokens, and 0 where there is none."""
-        return x.at[tiles].get(mode="fill", fill_value=0)
+        return take_or_zero(x, tiles)
 
     def reads(tiles: jax.Array, first: jax.Array, end: jax.Array) -> Reads:
         tables_of_tiles = tables[of_tiles(slots, tiles[:, 0])]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from grpox.engine.passes import Layout
 from grpox.models.mixing import Recurrence
+from grpox.models.ops.indexing import take_or_zero
 
 
 def convolve(
@@ -44,7 +45,7 @@ def recur(
     """`Mixer.recur` of [N, ...] inputs, and the slots' new states. Each tile is one chunk."""
 
     def run_tile(states: jax.Array, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-        chunk = jax.tree.map(lambda x: x.at[tile].get(mode="fill", fill_value=0), inputs)
+        chunk = jax.tree.map(lambda x: take_or_zero(x, tile), inputs)
         before = jnp.where(layout.positions[tile[0]] > 0, states[layout.slots[tile[0]]], 0)
         return recurrence.advance(before, recurrence.summarize(chunk))
 

@@ -170,7 +170,7 @@ class Drpo(Transform, Collector):
         domains = [*earlier["domains"], *domains]
         latest = rewards[-self.history :]
         rollouts.memory[self.name] = {
-            "rewards": np.where(np.isnan(latest), None, latest).tolist(),
+            "rewards": [[None if np.isnan(x) else x for x in row] for row in latest.tolist()],
             "domains": domains[-self.history :],
         }
         return rewards, domains

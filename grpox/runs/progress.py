@@ -146,8 +146,10 @@ class _Bar(_Phase):
         super().__init__(title, start, total)
         self._latest = (start, "", "", "")  # One value, since another thread draws it.
 
-    def shown(self) -> contextlib.AbstractContextManager[None]:
-        return terminal.status("Training", above=self._draw)
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        with terminal.status("Training", above=self._draw):
+            yield
 
     def _show(self, step: int, timing: str, figures: list[str], sample: str) -> None:
         *_, previous_sample = self._latest

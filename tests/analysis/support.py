@@ -94,3 +94,12 @@ def browser_dom(page, tmp_path):
         *("--dump-dom", page.as_uri()),
     ]
     return subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
+
+
+def assert_fits_without_errors(browser):
+    """The open page needs no sideways scrolling, wide or narrow, and has logged no error."""
+    for width in (1300, 390):
+        size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    assert browser.get_log("browser") == []

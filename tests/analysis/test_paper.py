@@ -1,6 +1,5 @@
 """What a paper takes from a comparison: the tidy table, the figures and the LaTeX."""
 
-import shutil
 import subprocess
 from xml.etree import ElementTree
 
@@ -10,6 +9,7 @@ from scipy import stats
 import grpox
 from grpox.analysis.findings import Findings
 from grpox.analysis.metric_curves import mean_line
+from tests import requirements
 from tests.analysis.support import evaluation, read_csv, write_run, write_sweep
 
 ARM = r"=a_b&c%$\no#"
@@ -79,11 +79,10 @@ def test_the_latex_table_leaves_out_columns_that_repeat(sweep):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs the program pdflatex")
 def test_the_latex_table_compiles(sweep, tmp_path):
     table = (sweep.path / "table.tex").read_text("utf-8")
     opening = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
     (tmp_path / "paper.tex").write_text(f"{opening}\n{table}\\end{{document}}", "utf-8")
-    command = ["pdflatex", "-halt-on-error", "paper.tex"]
+    command = [requirements.program("pdflatex"), "-halt-on-error", "paper.tex"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
     assert run.returncode == 0, run.stdout.decode()

@@ -10,8 +10,13 @@ from grpox.analysis.report import write_run_report
 from grpox.runs import recording
 from grpox.runs.logs import Logs
 from grpox.runs.run_folder import RunFolder
-from tests import requirements
-from tests.analysis.support import MARKUP, browser_dom, visible_text, write_sweep
+from tests.analysis.support import (
+    MARKUP,
+    assert_fits_without_errors,
+    browser_dom,
+    visible_text,
+    write_sweep,
+)
 
 
 @pytest.fixture
@@ -150,19 +155,6 @@ def test_html_in_a_run_stays_text_in_a_browser(folder, tmp_path):
     assert not re.search("<(script|img|marquee)", re.sub('="[^"]*"', "", dom))
 
 
-@pytest.fixture
-def browser():
-    webdriver = requirements.module("selenium.webdriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = requirements.program("chromium")
-    for flag in ("headless", "no-sandbox", "disable-gpu", "host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    service = webdriver.ChromeService(requirements.program("chromedriver"))
-    with webdriver.Chrome(options, service) as browser:
-        yield browser
-
-
 @pytest.mark.slow
 def test_the_page_works_wide_and_narrow_without_a_script_error(folder, browser, tmp_path):
     with logs(folder) as log:
@@ -175,11 +167,7 @@ def test_the_page_works_wide_and_narrow_without_a_script_error(folder, browser, 
     assert f"{MARKUP} 1" in shown and "late 1" in shown and "late 0" not in shown
     for summary in browser.find_elements("tag name", "summary"):
         browser.execute_script("arguments[0].click()", summary)
-    for width in (1300, 390):
-        size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-    assert browser.get_log("browser") == []
+    assert_fits_without_errors(browser)
 
     (tmp_path / "broken.html").write_text("<script>missing()</script>")
     browser.get((tmp_path / "broken.html").as_uri())

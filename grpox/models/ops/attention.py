@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from grpox.models.architecture import Architecture
 from grpox.models.layers import COSTLY, keep_residual
 from grpox.models.ops import blockwise
+from grpox.models.ops.indexing import take_or_zero
 from grpox.models.ops.prefix_tree import PrefixTree
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, PrefixTree, int | None, str], jax.Array]
@@ -92,7 +93,7 @@ def cudnn(
 
     def attend_segment(segment: jax.Array, out: jax.Array) -> jax.Array:
         path, length = _path(tree, segment)
-        attended = _cudnn_sequence(length, window, *(_take(x, path) for x in qkv))
+        attended = _cudnn_sequence(length, window, *(take_or_zero(x, path) for x in qkv))
         in_segment = jnp.where(path >= tree.segment_starts[segment], path, len(out))
         return out.at[in_segment].set(attended, mode="drop")
 
@@ -114,9 +115,9 @@ def _cudnn_backward(
     def pull_segment(segment: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         path, length = _path(tree, segment)
         attend = functools.partial(_cudnn_sequence, length, window)
-        _, pull = jax.vjp(attend, *(_take(x, path) for x in qkv))
+        _, pull = jax.vjp(attend, *(take_or_zero(x, path) for x in qkv))
         in_segment = jnp.where(path >= tree.segment_starts[segment], path, len(d_out))
-        gradients = pull(_take(d_out, in_segment).astype(dtype))
+        gradients = pull(take_or_zero(d_out, in_segment).astype(dtype))
         return [
             total.at[path].add(x, mode="drop") for total, x in zip(sums, gradients, strict=True)
         ]
@@ -138,10 +139,6 @@ def _path(tree: PrefixTree, segment: jax.Array) -> tuple[jax.Array, jax.Array]:
     last = tree.segment_starts[segment] + tree.segment_lengths[segment] - 1
     places = jnp.where(tree.sees(last[None], slots, None)[0], tree.positions, size)
     return jnp.full(size, len(slots)).at[places].set(slots, mode="drop"), tree.positions[last] + 1
-
-
-def _take(x: jax.Array, slots: jax.Array) -> jax.Array:
-    return x.at[slots].get(mode="fill", fill_value=0)
 
 
 def _cudnn_sequence(

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from grpox.models.int8 import as_float
+from grpox.models.ops.indexing import take_or_zero
 from grpox.models.ops.matmul import batched_matmul
 
 
@@ -123,7 +124,7 @@ def _mix_backward(tiling: Tiling, dtype: str, operands: Any, d_out: jax.Array) -
     def pull_trip(number: jax.Array, sums: tuple[Any, ...]) -> tuple[Any, ...]:
         places, operands = _gather(dtype, *schedule.trip(number, tiling), x, shares, experts)
         _, pull = jax.vjp(functools.partial(_run_tiles, dtype), *operands)
-        d_x, d_shares, d_experts = pull(_take(d_out, places[0]))
+        d_x, d_shares, d_experts = pull(take_or_zero(d_out, places[0]))
         parts = d_x, d_shares, None if is_quantized else d_experts
         return tuple(
             jax.tree.map(lambda total, x, at=at: total.at[at].add(x, mode="drop"), totals, part)
@@ -150,8 +151,8 @@ def _gather(
     """Where a trip finds its inputs, its shares and its experts, and a copy of each."""
     tokens = visits // shares.shape[1]
     of_tiles = jax.tree.map(lambda weights: as_float(weights[chosen], dtype), experts)
-    return (tokens, visits, chosen), (_take(x, tokens), _take(shares.ravel(), visits), of_tiles)
-
-
-def _take(x: jax.Array, index: jax.Array) -> jax.Array:
-    return x.at[index].get(mode="fill", fill_value=0)
+    return (tokens, visits, chosen), (
+        take_or_zero(x, tokens),
+        take_or_zero(shares.ravel(), visits),
+        of_tiles,
+    )

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from grpox.models.mixing import Recurrence
+from grpox.models.ops.indexing import take_or_zero
 from grpox.models.ops.prefix_tree import PrefixTree
 
 _CHUNK_SIZES = (64, 32, 16, 8)
@@ -49,7 +50,7 @@ def convolve(tree: PrefixTree, x: jax.Array, taps: jax.Array) -> jax.Array:
     total = taps[0] * x
     for tap in taps[1:]:
         ancestors = parents.at[ancestors].get(mode="fill", fill_value=len(x))
-        total += tap * _take(x, ancestors)
+        total += tap * take_or_zero(x, ancestors)
     return total
 
 
@@ -59,10 +60,10 @@ def recur(
     """The recurrence's output at each slot, for a pytree of [slots, ...] inputs; 0 at padding."""
     chunks = _cut(tree)
     summaries = jax.vmap(recurrence.summarize)(
-        jax.tree.map(lambda x: _take(x, chunks.slots), inputs)
+        jax.tree.map(lambda x: take_or_zero(x, chunks.slots), inputs)
     )
     outputs = _chain(recurrence, state_shape, summaries, chunks.parents, chunks.used)
-    return _take(jax.lax.collapse(outputs, 0, 2), chunks.places)
+    return take_or_zero(jax.lax.collapse(outputs, 0, 2), chunks.places)
 
 
 def _parents(tree: PrefixTree) -> jax.Array:
@@ -146,8 +147,3 @@ _chain.defvjp(_chain_forward, _chain_backward)
 
 def _at(tree: Any, index: jax.Array | int) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
-
-
-def _take(x: jax.Array, index: jax.Array) -> jax.Array:
-    """x[index], with 0 where the index is out of range."""
-    return x.at[index].get(mode="fill", fill_value=0)

@@ -19,7 +19,8 @@ def demonstrate(rng: np.random.Generator, row: bench.Row) -> str:
 
 def preferences(rows: list[bench.Row], count: int = 2048) -> list[bench.Row]:
     """Pairs of answers like the warm start's, ordered by a rule for each domain."""
-    rng, pairs = np.random.default_rng(2), []
+    rng = np.random.default_rng(2)
+    pairs: list[bench.Row] = []
     while len(pairs) < count:
         row = rows[len(pairs) % len(rows)]
         first, second = demonstrate(rng, row), demonstrate(rng, row)
