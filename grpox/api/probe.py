@@ -12,7 +12,7 @@ from grpox.config import resolve
 from grpox.config.resolve import Tree
 from grpox.core.errors import UserError, require
 from grpox.probes.arms import BASELINES, METHOD
-from grpox.probes.fingerprint import fingerprint
+from grpox.probes.fingerprint import DISPLAY, fingerprint
 from grpox.probes.folder import ProbeFolder
 from grpox.probes.page import Profile, Section, write_page
 from grpox.probes.registry import DEFAULT, PUBLISHED
@@ -24,6 +24,10 @@ from grpox.sweeps.jobs import count_workers
 
 # A probe chooses these for each run, and each has a flag that changes its choices.
 _CHOSEN = {"seed": "--seeds", "optimizer.learning_rate": "--learning-rate"}
+_NOT_KEPT = (
+    "The settings hold an object that cannot be recognised again, so the runs that use it are not "
+    "reused. Give data as a file or a list of rows, and code as FILE.py:NAME."
+)
 _UNTUNED = (
     "The built-in probes' learning rates and warm start suit the embedded model. For another, "
     "choose them with --learning-rate and --config, as docs/probes.md shows."
@@ -75,6 +79,8 @@ def probe(
     is_small = all(arm.is_embedded for _, arm in opened)
     if not is_small and "model" in shared and learning_rates is None:
         progress.warn(_UNTUNED)
+    if jobs[-1].open()[1].key != opened[-1][1].key:
+        progress.warn(_NOT_KEPT)
     workers = count_workers(workers, [vars(job) for job in jobs], is_small, progress.warn)
     folder.claim()
 
@@ -104,6 +110,7 @@ def _chosen(probes: Any) -> list[Any]:
 
 def _page_name(method_name: str, settings: Tree) -> str:
     """The method's name, and a hash of any settings, so that each variant keeps its own page."""
-    changes = {key: x for key, x in resolve.flatten(settings).items() if key != "method.name"}
+    flat = resolve.flatten(settings)
+    changes = {key: flat[key] for key in flat if not key.startswith(("method.name", DISPLAY))}
     suffix = f"-{fingerprint(changes)[:6]}" if changes else ""
     return re.sub(r"[^\w+-]", "_", method_name)[:100] + f"{suffix}.html"

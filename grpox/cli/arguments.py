@@ -122,7 +122,9 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--adapter-only", action="store_true", help="a LoRA adapter for PEFT")
     export.add_argument(
-        "--push", metavar="OWNER/NAME", help="upload it to the hub with a model card, privately"
+        "--push",
+        metavar="OWNER/NAME",
+        help="upload it to the hub with a card; a new repository is private",
     )
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
 

@@ -10,6 +10,7 @@ from grpox.build.method import make_method
 from grpox.config import resolve
 from grpox.config.resolve import Tree
 from grpox.core.batch import Batch
+from grpox.core.errors import require
 from grpox.core.parts import Context, Metrics, Need, Stage, Transform
 from grpox.models import tiny
 from grpox.probes.fingerprint import fingerprint
@@ -89,6 +90,11 @@ def make_arm(probe: Probe, shared: Tree, changes: Any) -> Arm:
     given = resolve.merge(resolve.read(probe.settings), shared)
     settings = resolve.with_defaults(resolve.merge(given, resolve.read(changes)))
     config = resolve.resolve(settings)
+    log = config.log
+    require(
+        not (config.callbacks or log.wandb_project or log.trackio_project or log.mlflow_experiment),
+        "A probe's runs take no callbacks, and write to no dashboard. Leave those settings out.",
+    )
     method = make_method(config, lambda warning: None)
     start = _warm_start(resolve.with_defaults(given))
     scorer = None

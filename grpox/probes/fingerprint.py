@@ -1,14 +1,14 @@
 """Hashes settings together with the code and files that they name, to know which runs to reuse."""
 
+import ast
 import dataclasses
 import functools
 import hashlib
 import inspect
 import json
-import modulefinder
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,16 @@ import numpy as np
 
 from grpox.config.resolve import Tree, flatten
 
+DISPLAY = "log."  # Settings that begin so change no result.
+
 
 def fingerprint(settings: Tree) -> str:
     """A hash that changes with any setting, data file, or Python file of a reward or a part.
 
     What cannot be read, such as a class that was typed into a prompt, gives a new hash each time.
     """
-    text = json.dumps(_plain(flatten(settings)), sort_keys=True)
+    flat = {key: x for key, x in flatten(settings).items() if not key.startswith(DISPLAY)}
+    text = json.dumps(_plain(flat), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -44,19 +47,28 @@ def _plain(value: Any) -> Any:
         return _definition(value)
     if inspect.isfunction(value):
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        captured += [value.__defaults__, value.__kwdefaults__]
         return [_definition(value), _plain([item for item in captured if item is not value])]
     if dataclasses.is_dataclass(value):
         return [_definition(type(value)), _plain(vars(value))]
     return uuid.uuid4().hex
 
 
-def _definition(code: Any) -> list[str]:
-    """The name of a class or function, and the hash of its file."""
+def _definition(code: Any) -> list[Any]:
+    """The name of a class or function, the hash of its file, and its code as it was loaded."""
     file = getattr(inspect.getmodule(code), "__file__", None)
+    functions = list(filter(inspect.isfunction, vars(code).values()))
     if inspect.isfunction(code):
-        file = code.__code__.co_filename
-    is_readable = file is not None and os.path.isfile(file)
-    return [code.__qualname__, _code_hash(str(file)) if is_readable else uuid.uuid4().hex]
+        file, functions = code.__code__.co_filename, [code]
+    if not (file and file.endswith(".py") and os.path.isfile(file)):
+        return [uuid.uuid4().hex]
+    # A long-lived process may hold older code than the file has.
+    compiled = [function.__code__ for function in functions]
+    loaded = [
+        [x.co_code.hex(), x.co_names, [c for c in x.co_consts if isinstance(c, int | float | str)]]
+        for x in compiled
+    ]
+    return [code.__qualname__, _code_hash(file), loaded]
 
 
 def _with_named_file(text: str) -> Any:
@@ -69,11 +81,27 @@ def _with_named_file(text: str) -> Any:
 
 
 def _code_hash(file: str) -> str:
-    """The hash of a Python file and of the files beside it that it imports."""
-    finder = modulefinder.ModuleFinder(path=[str(Path(file).parent)])
-    finder.run_script(file)
-    files = {getattr(module, "__file__", None) for module in finder.modules.values()}
-    return "".join(sorted(_file_hash(name) for name in files if name))
+    """The hash of a Python file, and of the files in and below its folder that it imports."""
+    root = Path(file).resolve()
+    files, unread = {root}, [root]
+    while unread:
+        imported = set(_imported_files(unread.pop(), root.parent)) - files
+        files |= imported
+        unread += imported
+    return "".join(sorted(_file_hash(str(path)) for path in files))
+
+
+def _imported_files(file: Path, folder: Path) -> Iterator[Path]:
+    """The files that a file's imports name, where absolute imports start from `folder`."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for alias in node.names:
+            place = file.parents[level - 1] if level else folder
+            for name in filter(None, f"{module}.{alias.name}".split(".")):
+                place /= name
+                yield from filter(Path.is_file, (place.with_suffix(".py"), place / "__init__.py"))
 
 
 def _file_hash(path: str) -> str:

@@ -15,7 +15,7 @@ from grpox.probes.arms import METHOD, Arm, baseline_arm, make_arm
 from grpox.probes.folder import ProbeFolder, read_trial
 from grpox.probes.probe import Probe
 from grpox.probes.registry import find_probe
-from grpox.probes.trials import ArmRuns, count_missing, finish_arm
+from grpox.probes.trials import ArmRuns, RefusedError, count_missing, finish_arm
 from grpox.runs.progress import Progress
 from grpox.runtime import spawn
 from grpox.sweeps.jobs import take_cores
@@ -62,7 +62,7 @@ def finish_jobs(
             for index, outcome in _outcomes(jobs, unfinished, folder, workers):
                 outcomes[index] = outcome
                 progress.advance(len(outcomes), {})
-    return [outcomes.get(index) or finish_arm(*opened[index], folder) for index in range(len(jobs))]
+    return [outcomes.get(index) or _finish(job, folder) for index, job in enumerate(jobs)]
 
 
 def _announcement(
@@ -112,6 +112,6 @@ def _finish(job: Job, folder: ProbeFolder) -> ArmRuns | str:
         message = "Stopped. The finished runs are kept, and the same command goes on from them."
         raise Interrupted(stop.number, message) from None
     except UserError as error:
-        if job.arm == METHOD:
+        if job.arm == METHOD and isinstance(error, RefusedError):
             return str(error)
         raise UserError(f"Probe {probe.name}, {job.arm}: {error}") from None

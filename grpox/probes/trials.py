@@ -16,7 +16,7 @@ from grpox.build.training import run_in_memory
 from grpox.config import resolve
 from grpox.config.resolve import Tree
 from grpox.config.schema import FIT
-from grpox.core.errors import require, unknown
+from grpox.core.errors import UserError, require, unknown
 from grpox.probes.arms import SCORER, SEARCH_SEEDS, Arm
 from grpox.probes.folder import Metrics, ProbeFolder, Trial, locked, read_trial, write_json
 from grpox.probes.probe import Probe
@@ -25,6 +25,10 @@ from grpox.runs.progress import Progress
 from grpox.runs.run_folder import RunFolder
 from grpox.runtime import compilation
 from grpox.training.callbacks import Action, Callback, FinishedStep
+
+
+class RefusedError(UserError):
+    """An arm can have no score on its probe, as when its method needs what the probe lacks."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +68,12 @@ def finish_arm(probe: Probe, arm: Arm, folder: ProbeFolder) -> ArmRuns:
             f"In probe {probe.name}, {probe.score} has no finite value at any learning rate.",
         )
         rate = choose_rate(search)
-    return ArmRuns(rate, search, [finish_trial(probe, arm, folder, rate, s) for s in arm.seeds])
+    runs = ArmRuns(rate, search, [finish_trial(probe, arm, folder, rate, s) for s in arm.seeds])
+    if not all(map(math.isfinite, runs.last(probe.score))):
+        raise RefusedError(
+            f"At the rate {rate:g}, some seeds end without a value of {probe.score}."
+        )
+    return runs
 
 
 def count_missing(probe: Probe, arm: Arm, folder: ProbeFolder) -> int:
@@ -115,7 +124,10 @@ def _train(settings: Tree, score: str) -> Trial:
     began, evaluations = time.monotonic(), _Evaluations(score)
     config = resolve.resolve(settings)
     with compilation.explaining_memory(), contextlib.ExitStack() as resources:
-        spec = build_and_download(lambda: build_run(config, resources, _ignore), resources)
+        try:
+            spec = build_and_download(lambda: build_run(config, resources, _ignore), resources)
+        except UserError as error:
+            raise RefusedError(str(error)) from error
         require(
             spec.evaluate, "A probe is scored on an evaluation. Give eval.data in its settings."
         )

@@ -18,7 +18,7 @@ from tests.rollouts.scripted import Run
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     page = (ROOT / "docs/own-method.md").read_text()
-    estimator, loss, sweep, _, curriculum = re.findall(r"```python\n(.*?)```", page, re.S)
+    estimator, loss, curriculum, sweep, _ = re.findall(r"```python\n(.*?)```", page, re.S)
     (tmp_path / "mine.py").write_text(estimator + loss)
     (tmp_path / "compare.py").write_text(sweep)
     (tmp_path / "frontier.py").write_text(curriculum)

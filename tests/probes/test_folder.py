@@ -29,11 +29,42 @@ def test_editing_any_file_behind_the_settings_changes_the_hash(edited, find, tmp
     assert fingerprint(settings) != before
 
 
+@pytest.mark.parametrize(
+    ("line", "helper"),
+    [
+        ("from . import helper", "helper.py"),
+        ("from .helper import SIZE", "helper.py"),
+        ("from utils.sizes import SIZE", "utils/sizes.py"),
+        ("import json, utils", "utils/__init__.py"),
+    ],
+)
+def test_every_form_of_import_is_followed(line, helper, tmp_path):
+    (tmp_path / "mine.py").write_text(line)
+    (tmp_path / "utils").mkdir()
+    hashes = set()
+    for size in (1, 2):
+        (tmp_path / helper).write_text(f"SIZE = {size}")
+        hashes.add(fingerprint({"method": f"{tmp_path}/mine.py:MINE"}))
+    assert len(hashes) == 2
+
+
+def test_code_that_is_older_than_its_file_is_not_taken_for_the_new_code(tmp_path):
+    loaded = []
+    for size in ("1", "20"):
+        (tmp_path / "mine.py").write_text(f"class Mine:\n    def size(self): return {size}\n")
+        loaded.append(load_object(f"{tmp_path}/mine.py:Mine"))
+    old, new = (fingerprint({"method": part}) for part in loaded)
+    assert old != new == fingerprint({"method": loaded[1], "log": {"quiet": True}})
+
+
 def test_values_that_a_function_carries_count_and_unreadable_code_is_never_reused():
     def closure(factor):
         return lambda completions: scaled(completions, factor)
 
-    for make in (closure, lambda factor: functools.partial(scaled, factor=factor)):
+    def default(factor):
+        return lambda completions, factor=factor: scaled(completions, factor)
+
+    for make in (closure, default, lambda factor: functools.partial(scaled, factor=factor)):
         first, again, other = (fingerprint({"reward": make(factor)}) for factor in (1, 1, 2))
         assert first == again != other
     typed = eval("lambda: 0")
