@@ -31,7 +31,7 @@ CLAIMS = {
         *("maxrl", "f_grpo", "nthr", "riskpo", "seed_grpo"),
     ),
     "length": ("grpo_lambda", "grpo_lead", "overlong_penalty", "s_grpo", "brpo"),
-    "uneven_scorers": ("advantage_model", "drpo", "ppo", "ppo+advantage_model"),
+    "uneven_scorers": ("advantage_model", "ppo", "ppo+advantage_model"),
     "credit": ("spo", "spo_tree", "gtpo", "grpo_s", "ppo", "vapo", "top_entropy"),
     "staleness": (
         "tis",
