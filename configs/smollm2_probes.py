@@ -10,7 +10,7 @@ def get_config():
     return {
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora_rank": 8},
         "warm_start": {"steps": 40, "rows": 32, "learning_rate": 2e-3},
-        "steps": 8,
+        "steps": 5,
         "optimizer.schedule": "constant",
         "batch": {"prompts": 4, "microbatch_rows": 8},
         "eval": {"limit": 8, "every": 0},

@@ -85,13 +85,11 @@ def profile_table(results):
 
 def refresh(page):
     results = json.loads(RESULTS.read_text())
-    real = results["smollm2"]
     blocks = {
         "soundness": controls_table(results["controls"]),
         "papers": results_table(rows_of(results["papers"])),
         "profile": profile_table(results),
-        "real_soundness": controls_table({p: x for row in real.values() for p, x in row.items()}),
-        "real": results_table(rows_of(real)),
+        "real_soundness": controls_table(results["smollm2"]),
     }
     return study.with_blocks(page, blocks)
 

@@ -95,5 +95,11 @@ def methods(workdir):
     return {row: without_baselines(probed(workdir, row, probes)) for row, probes in rows.items()}
 
 
+def smollm2(workdir):
+    """Two probes with their controls and placebos, and no other method."""
+    config = study.from_file("smollm2_probes.py", "get_config")
+    return probed(workdir, "grpo", ["ties", "diversity"], config, seeds=5, learning_rates=[1e-3])
+
+
 if __name__ == "__main__":
-    study.run_parts(__doc__, (controls, papers, methods), RESULTS)
+    study.run_parts(__doc__, (controls, papers, methods, smollm2), RESULTS)
