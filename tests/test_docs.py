@@ -26,7 +26,6 @@ CONFIGS = sorted(file for file in ROOT.glob("configs/**/*.py") if file.parent.na
 ARGUMENTS = {  # Those to try beside a file's default.
     "configs/bench.py": ("addition", "logic", "stack", "sorting", "padded_sums"),
     "configs/sweeps/scoreboard.py": ("padded_sums",),
-    "configs/sweeps/corrected.py": ("padded_sums",),
 }
 
 

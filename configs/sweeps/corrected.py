@@ -1,6 +1,6 @@
 """The scoreboard's rows for methods that follow their authors' code, or can be set to.
 
-grpox sweep configs/sweeps/corrected.py:padded_sums
+grpox sweep configs/sweeps/corrected.py
 """
 
 import runpy
@@ -21,11 +21,8 @@ METHODS = {
     },
     "drpo,history": {"name": "drpo", "drpo": {"history": 512, "domain_mean": "clusters"}},
 }
-# Sorting has no thought for it to cut short.
-S_GRPO = {"name": "s_grpo", "early_exits.close": "#", "averaging.mode": "token_mean"}
 
 
 def get_sweep(task="sorting"):
-    methods = METHODS | ({"s_grpo,token_mean": S_GRPO} if task == "padded_sums" else {})
-    arms = {name: {"method": method} for name, method in methods.items()}
+    arms = {name: {"method": method} for name, method in METHODS.items()}
     return scoreboard(task) | {"arms": arms, "search_seeds": 2}

@@ -30,7 +30,14 @@ CLAIMS = {
         *("entropy_bonus", "clip_cov", "kl_cov", "cispo"),
         *("maxrl", "f_grpo", "nthr", "riskpo", "seed_grpo"),
     ),
-    "length": ("grpo_lambda", "grpo_lead", "overlong_penalty", "s_grpo", "brpo"),
+    "length": (
+        "grpo_lambda",
+        "grpo_lead",
+        "overlong_penalty",
+        "s_grpo",
+        "brpo",
+        "s_grpo, token mean",
+    ),
     "uneven_scorers": ("advantage_model", "ppo", "ppo+advantage_model"),
     "credit": ("spo", "spo_tree", "gtpo", "grpo_s", "ppo", "vapo", "top_entropy"),
     "staleness": (
@@ -53,6 +60,7 @@ SETTINGS = {
     "grpo, beta 0.04": {"kl": {"beta": 0.04}},
     "brpo": {"brpo": {"summaries": 2, "summary_tokens": 4, "close": "#"}},
     "s_grpo": {"early_exits": {"close": "#"}},
+    "s_grpo, token mean": {"early_exits": {"close": "#"}, "averaging": {"mode": "token_mean"}},
     "spo": {"spo": {"interval": 2, "samples": 4}},
     "spo_tree": {"spo_tree": {"branches": (3, 3, 3)}},
     "vapo": {"gae": {"alpha": 3.0}, "critic": {"warmup_steps": 2}},

@@ -96,13 +96,11 @@ def method_tables(results):
 
 def corrected_table(results):
     """These rows have a sweep of their own, and are compared with the GRPO runs of that sweep."""
-    rows = []
-    for task, title in TASKS.items():
-        arms = results[f"{task}_corrected"]
-        rows.append(["`grpo`", title, *rate_and_steps(arms["grpo"]), *means(arms["grpo"], COLUMNS)])
-        for name in methods(arms):
-            cells = differences(arms, name, COLUMNS)
-            rows.append([f"`{name}`", title, *rate_and_steps(arms[name]), *cells])
+    arms, title = results["corrected"], TASKS["sorting"]
+    rows = [["`grpo`", title, *rate_and_steps(arms["grpo"]), *means(arms["grpo"], COLUMNS)]]
+    for name in methods(arms):
+        cells = differences(arms, name, COLUMNS)
+        rows.append([f"`{name}`", title, *rate_and_steps(arms[name]), *cells])
     return task_table(rows)
 
 

@@ -1,6 +1,6 @@
 """Runs the scoreboard or goes on with it, and rewrites results.json and docs/results.md.
 
-python -m experiments.scoreboard.run WORKDIR [sorting] [padded_sums] [TASK_corrected]
+python -m experiments.scoreboard.run WORKDIR [sorting] [padded_sums] [corrected]
 """
 
 import re
@@ -65,12 +65,12 @@ def figures(comparison, folder):
 
 
 if __name__ == "__main__":
-    workdir, parts = study.arguments(__doc__, (*VERIFIERS, *(f"{t}_corrected" for t in VERIFIERS)))
+    workdir, parts = study.arguments(__doc__, (*VERIFIERS, "corrected"))
     for part in parts:
-        folder, task = study.SweepFolder(workdir / part), part.removesuffix("_corrected")
-        if task == part:
-            comparison = sweep_task(task, folder)
+        folder = study.SweepFolder(workdir / part)
+        if part in VERIFIERS:
+            comparison = sweep_task(part, folder)
         else:
-            comparison = study.sweep(with_verifier("sweeps/corrected.py", task), folder.path)
+            comparison = study.sweep(with_verifier("sweeps/corrected.py", "sorting"), folder.path)
         study.update(board.RESULTS, part, figures(comparison, folder), ".12g")
     board.publish()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from grpox.training.callbacks import Action, Callback, FinishedStep
+from grpox.training.cures import what_cured
 
 _NEARLY_ALL = 0.98
 _SOLVED_ACCURACY = 0.9
@@ -55,6 +56,11 @@ _WARNINGS = {
         "{span}. If that is the truer measure, the policy is exploiting the reward: read "
         "completions.jsonl, and use an earlier checkpoint, method.kl.beta or a better reward."
     ),
+    "hacked": (
+        "The reward has risen while accuracy has fallen from its best, as of {span}. The policy "
+        "may be giving up right answers for another reward: read completions.jsonl, and lower that "
+        "reward's weight."
+    ),
     "missing_extra": (
         "The loss reads the extra {name}, which the batch does not have, so it gets zeros. If your "
         "collector adds it only in some steps, all is well. Otherwise check the name in `reads`."
@@ -64,6 +70,15 @@ _WARNINGS = {
         "are cut off, raise sampler.max_new_tokens; if their groups have no signal, raise "
         "batch.group_size or change --data."
     ),
+}
+# The probe that shows each of these troubles.
+_PROBES = {
+    "all_wrong": "hard_prompts",
+    "all_right": "ties",
+    "cut_off": "length",
+    "entropy": "diversity",
+    "hacked": "mixed_rewards",
+    "exploited": "uneven_scorers",
 }
 
 
@@ -78,26 +93,32 @@ class Health:
         self._given: set[tuple[str, str]] = set()
         self._window = window
         self._has_teacher = has_teacher  # It gives a signal in tied groups too.
-        # For each logged reward, the trained reward's mean and its own at every step.
-        self._pairs: dict[str, list[tuple[float, float]]] = {name: [] for name in logged}
+        self._logged = logged
+        # For each metric that the reward may part from, the reward and that metric at every step.
+        self._pairs: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
 
     def observe(self, metrics: Mapping[str, float]) -> list[str]:
         """Takes one step's metrics, and returns the warnings that are new."""
         self._recent.append({name: value for name, value in metrics.items() if value is not None})
         # A trouble is a key of `_WARNINGS`, and the name of what it is about.
         troubles = [(kind, "") for kind in self._troubles()]
-        troubles += [("exploited", name) for name in self._pairs if self._is_exploited(name)]
+        for name in self._logged:
+            if self._has_parted(f"rewards/{name}/mean"):
+                troubles.append(("exploited", name))
+        # Accuracy may come from a logged reward, which then has a warning of its own.
+        if not self._logged and self._has_parted("accuracy") and self._is_more_than_accuracy():
+            troubles.append(("hacked", ""))
         missing = [name for name in metrics if name.startswith("missing_extras/")]
         troubles += [("missing_extra", name.partition("/")[2]) for name in missing]
         new = [trouble for trouble in troubles if trouble not in self._given]
         self._given.update(new)
         span = f"the last {len(self._recent)} steps"
-        return [_WARNINGS[kind].format(span=span, name=repr(name)) for kind, name in new]
+        return [_warning(kind, span, name) for kind, name in new]
 
-    def _is_exploited(self, name: str) -> bool:
-        """Whether the trained reward has risen, while this logged one has fallen from its best."""
-        last, pairs, window = self._recent[-1], self._pairs[name], self._window
-        pair = last.get("reward", math.nan), last.get(f"rewards/{name}/mean", math.nan)
+    def _has_parted(self, metric: str) -> bool:
+        """Whether the trained reward has risen, while this metric has fallen from its best."""
+        last, pairs, window = self._recent[-1], self._pairs[metric], self._window
+        pair = last.get("reward", math.nan), last.get(metric, math.nan)
         if math.isfinite(sum(pair)):
             pairs.append(pair)
         if len(pairs) < 2 * window or len(pairs) % window:
@@ -108,6 +129,10 @@ class Health:
         has_risen = trained[-1] - trained[0] > _ROSE * trained_error
         has_fallen = logged.max() - logged[-1] > _FELL * logged_error
         return has_risen and has_fallen
+
+    def _is_more_than_accuracy(self) -> bool:
+        """A reward that is the accuracy can rise and then fall back, without any hack."""
+        return not math.isclose(self._mean("reward"), self._mean("accuracy"), abs_tol=1e-6)
 
     def _troubles(self) -> Iterator[str]:
         if self._recent[-1].get("skipped_updates", 0) > 0:
@@ -140,6 +165,11 @@ class Health:
         """The mean over the window. NaN, which fails every comparison, if it is mostly missing."""
         values = [float(row[key]) for row in self._recent if math.isfinite(row.get(key, math.nan))]
         return sum(values) / len(values) if 2 * len(values) > len(self._recent) else math.nan
+
+
+def _warning(kind: str, span: str, name: str) -> str:
+    text = _WARNINGS[kind].format(span=span, name=repr(name))
+    return f"{text} {what_cured(_PROBES[kind])}" if kind in _PROBES else text
 
 
 @dataclasses.dataclass(frozen=True)

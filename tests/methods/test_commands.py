@@ -18,8 +18,8 @@ def test_methods_lists_every_name_as_text_and_as_json(capsys):
     riskpo = listed["riskpo"]
     assert riskpo["dimensions"][0] == "exploration" and "ranking" in riskpo["techniques"]
     assert riskpo["published"]["level"] == "claimed"
-    assert riskpo["finding"]["verdict"] == "not compared"
-    assert riskpo["failures"][0]["page"] == "studies/shaping.md#riskpo"
+    assert riskpo["finding"]["verdict"] == "worse"
+    assert riskpo["finding"]["page"] == "results.md#the-probes"
 
 
 @pytest.mark.parametrize(

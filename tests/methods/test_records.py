@@ -50,7 +50,7 @@ def test_every_record_is_filled_in_with_known_terms(name):
 @every_method
 def test_our_evidence_links_its_figures_and_does_not_copy_them(name):
     finding, failures = RECORDS[name].finding, RECORDS[name].failures
-    assert all(bool(failure.page) == (failure.basis == "seen") for failure in failures)
+    assert all(failure.basis == "seen" for failure in failures if failure.page)
     for entry in (finding, *failures):
         if entry.page:
             assert not re.search(r"\d\.\d|\d%|\d points", re.sub("`.*?`", "", entry.text))

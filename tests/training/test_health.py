@@ -74,3 +74,16 @@ def test_noise_in_a_logged_reward_is_seldom_taken_for_a_fall():
 
 def test_a_critics_warm_up_is_no_trouble():
     assert warnings(*[{"trained_tokens": 0, "critic/trained_tokens": 100}] * 30) == []
+
+
+def test_a_side_reward_that_rises_while_accuracy_falls_names_its_probe_and_the_cures():
+    steps = [{"reward": 0.5 + step / 40, "accuracy": 0.5 - step / 80} for step in range(40)]
+    [text] = warnings(*steps)
+    assert "accuracy has fallen" in text and "`mixed_rewards`" in text and "rlrr, gdepo" in text
+    rising_and_falling = [min(step, 50 - step) / 30 for step in range(40)]
+    assert warnings(*({"reward": x, "accuracy": x} for x in rising_and_falling)) == []
+
+
+def test_a_warning_says_so_if_nothing_has_cured_its_failure():
+    [text] = warnings(*[{"frac_zero_advantage": 1, "accuracy": 0}] * 10)
+    assert "`hard_prompts`, no method" in text

@@ -81,8 +81,8 @@ class Finding:
     """What our own runs of a method show.
 
     Attributes:
-        verdict: on the held-out score, at equal steps or tokens as the study has it, and against
-            GRPO unless the text names another arm.
+        verdict: on the probe or study that the text names, and against GRPO unless the text
+            names another arm.
         text: the finding in words. Its figures stay on the page.
         page: that page under docs/, with the section's anchor.
     """
@@ -99,7 +99,7 @@ class Failure:
     Attributes:
         basis: `seen` in our own runs, `reported` by others, or `derived` by us from its equations.
         text: what happens, and any way out.
-        page: for one that is `seen`, the page under docs/ that shows it.
+        page: for one that is `seen`, the page under docs/ that shows it, if one still does.
     """
 
     basis: Basis
