@@ -221,7 +221,7 @@ def with_requirements(spec, name):
         changes["model"] = requirements.hub_model(given["model.name"])
     if name == "distill":
         changes |= {"teacher.name": "tiny"}
-    if name == "smollm2_preferences":  # Its page gives these on the command line.
+    if name in ("smollm2_preferences", "smollm2_probes"):  # Their commands bring the data.
         changes |= {"data": "word_problems"}
     for program in {"arpo": ("chromium", "chromedriver"), "gdepo_lean": ("lean",)}.get(name, ()):
         requirements.program(program)

@@ -106,7 +106,8 @@ def make_arm(probe: Probe, shared: Tree, changes: Any) -> Arm:
             {key: settings[key] for key in ("model", "prompt") if key in settings},
         )
         scorer = Preparation(fit, fingerprint(fit | {"start": start and start.key}))
-    described = settings | {"method": method, "scorer": scorer and scorer.key}
+    # Checked values are hashed, since the command line gives as text what Python gives as numbers.
+    described = resolve.as_tree(config) | {"method": method, "scorer": scorer and scorer.key}
     return Arm(settings, fingerprint(described), start, scorer, range(probe.seeds))
 
 
@@ -114,9 +115,10 @@ def _warm_start(settings: Tree) -> Preparation | None:
     config = resolve.resolve(settings)
     if not config.warm_start.steps:
         return None
-    fit = {key: settings[key] for key in _WARM_START_KEYS if key in settings}
+    fit: Tree = {key: settings[key] for key in _WARM_START_KEYS if key in settings}
     fit["sampler"] = {"max_new_tokens": config.sampler.max_new_tokens}
-    key = fingerprint(fit)
+    checked = resolve.as_tree(config)
+    key = fingerprint({key: checked[key] for key in _WARM_START_KEYS} | {"length": fit["sampler"]})
     # A run cannot be built without its rewards and its evaluation, but neither changes the fit.
     rewards = [r for r in config.reward.functions if as_reward(r).function != SCORER]
     unused = {"steps": 0, "reward": {"functions": rewards}, "batch": settings.get("batch", {})}
