@@ -118,7 +118,6 @@ def draw(results):
         fontsize=10,
     )
     study.save_svg(figure, HERE / "figure.svg")
-    return figure
 
 
 def publish():

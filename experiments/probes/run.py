@@ -1,4 +1,4 @@
-"""Runs the probes' controls and the methods, and rewrites results.json and docs/probes.md.
+"""Runs the probes' controls and the methods, and rewrites results.json for publish.py.
 
 python -m experiments.probes.run WORKDIR [controls] [papers] [methods] [smollm2]
 """

@@ -22,7 +22,7 @@ DISPLAY = "log."  # Settings that begin so change no result.
 def fingerprint(settings: Tree) -> str:
     """A hash that changes with any setting, data file, or Python file of a reward or a part.
 
-    What cannot be read, such as a class that was typed into a prompt, gives a new hash each time.
+    What cannot be read, such as a class that a notebook defines, gives a new hash each time.
     """
     flat = {key: x for key, x in flatten(settings).items() if not key.startswith(DISPLAY)}
     text = json.dumps(_plain(flat), sort_keys=True)

@@ -1,16 +1,13 @@
 """The folder in which probes keep their warm starts, scorers and finished runs."""
 
-import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from grpox.core.errors import UserError, require
-from grpox.runtime.files import local_folder, other_entries, replacing, writing
+from grpox.runtime.files import local_folder, other_entries, replacing
+from grpox.runtime.locks import locked
 
 FORMAT_VERSION = 1
 _RECORD = "probes.json"
@@ -45,8 +42,6 @@ class ProbeFolder:
     def claim(self) -> None:
         """Marks a new or empty folder as a probe folder, and refuses any other."""
         record = self.path / _RECORD
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
         with locked(record):
             if not record.exists():
                 require(
@@ -91,12 +86,3 @@ def _read_json(path: Path) -> dict:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Delete it, and it is made again.") from None
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Holds the lock on what is kept at `path`, after waiting for any process that is making it."""
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
-        yield

@@ -33,7 +33,7 @@ class Profile:
     def summary(self) -> str:
         """The profile as a table for a terminal."""
         rows = [("Probe", "Verdict", "Share cured (99%)", "Accuracy (GRPO's)")]
-        rows += [(r.probe, r.verdict, share_text(r), _accuracy_text(r)) for r in self.results]
+        rows += [(r.probe, r.verdict, _share_text(r), _accuracy_text(r)) for r in self.results]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         notes = [f"{result.probe}: {note}" for result in self.results for note in result.notes]
@@ -51,7 +51,7 @@ class Section:
     method: ArmRuns | None
 
 
-def share_text(result: ProbeResult) -> str:
+def _share_text(result: ProbeResult) -> str:
     if result.share is None:
         return ""
     return f"{result.share:+.2f} ({result.low:+.2f} to {result.high:+.2f})"
@@ -73,7 +73,7 @@ def write_page(path: Path, method: str, sections: Sequence[Section]) -> None:
         {
             "probe": section.probe,
             "result": section.result,
-            "share": share_text(section.result),
+            "share": _share_text(section.result),
             "accuracy": _accuracy_text(section.result),
             "strip": strips.get(section.probe.name, ""),
             "charts": _charts(method, section),

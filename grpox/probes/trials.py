@@ -18,12 +18,13 @@ from grpox.config.resolve import Tree
 from grpox.config.schema import FIT
 from grpox.core.errors import UserError, require, unknown
 from grpox.probes.arms import SCORER, SEARCH_SEEDS, Arm
-from grpox.probes.folder import Metrics, ProbeFolder, Trial, locked, read_trial, write_json
+from grpox.probes.folder import Metrics, ProbeFolder, Trial, read_trial, write_json
 from grpox.probes.probe import Probe
 from grpox.rewards.spec import as_reward
 from grpox.runs.progress import Progress
 from grpox.runs.run_folder import RunFolder
 from grpox.runtime import compilation
+from grpox.runtime.locks import locked
 from grpox.training.callbacks import Action, Callback, FinishedStep
 
 

@@ -9,7 +9,6 @@ from concurrent.futures import Future, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import TYPE_CHECKING, Any
 
-import filelock
 import jax
 import pebble
 
@@ -27,7 +26,8 @@ from grpox.runs.checkpoints import saved_steps
 from grpox.runs.progress import Progress
 from grpox.runs.run_folder import RunFolder
 from grpox.runtime import compilation, spawn, terminal
-from grpox.runtime.files import replacing, writing
+from grpox.runtime.files import replacing
+from grpox.runtime.locks import locked
 from grpox.runtime.output import printable
 from grpox.sweeps.running import describe_run
 
@@ -101,7 +101,7 @@ class Runner(contextlib.ExitStack):
     def note_failure(self, job: Job, message: str) -> None:
         """Warns that the job has failed, and keeps the message for the report."""
         self._progress.warn(f"{job.label} failed: {message}")
-        with _locked(job), replacing(failure_file(job.folder)) as file:
+        with locked(job.folder.path), replacing(failure_file(job.folder)) as file:
             file.write(message.encode(errors="backslashreplace"))
 
     def _draw_running(self) -> "RenderableType":
@@ -191,7 +191,11 @@ def _finish(job: Job) -> Outcome:
     outcome = Outcome()
     progress, folder = _WarningCollector(outcome), job.folder
     try:
-        with _locked(job), compilation.explaining_memory(), contextlib.ExitStack() as resources:
+        with (
+            locked(job.folder.path),
+            compilation.explaining_memory(),
+            contextlib.ExitStack() as resources,
+        ):
             config = training_config(job.settings, {}, folder)
             spec = build_and_download(
                 lambda: build_run(config, resources, progress.warn), resources
@@ -214,16 +218,6 @@ def _is_finished(spec: RunSpec, folder: RunFolder, progress: Progress) -> bool:
     if record["evaluation_sha256"] != folder.read_record()["evaluation_sha256"]:
         return False
     return not spec.eval_tasks or last_evaluation(folder) is not None
-
-
-@contextlib.contextmanager
-def _locked(job: Job) -> Iterator[None]:
-    """Holds the job's lock, after waiting for any other shard that holds it."""
-    path = job.folder.path
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
-        yield
 
 
 def take_cores(indices: Any, workers: int) -> None:
