@@ -14,13 +14,13 @@ from grpox.core.errors import UserError, require
 from grpox.probes.arms import BASELINES, METHOD
 from grpox.probes.fingerprint import DISPLAY, fingerprint
 from grpox.probes.folder import ProbeFolder
-from grpox.probes.page import Profile, Section, write_page
+from grpox.probes.page import ProbeProfile, Section, write_page
 from grpox.probes.registry import DEFAULT, PUBLISHED
 from grpox.probes.run import Job, finish_jobs
 from grpox.probes.trials import ArmRuns
 from grpox.probes.verdicts import judge
 from grpox.runs.progress import Progress
-from grpox.sweeps.jobs import count_workers
+from grpox.sweeps.workers import count_workers
 
 # A probe chooses these for each run, and each has a flag that changes its choices.
 _CHOSEN = {"seed": "--seeds", "optimizer.learning_rate": "--learning-rate"}
@@ -44,7 +44,7 @@ def probe(
     learning_rates: Sequence[float] | None = None,
     workers: int | None = None,
     **settings: Any,
-) -> Profile:
+) -> ProbeProfile:
     """Tests which of GRPO's failures a method cures. Runs that `workdir` holds are not made again.
 
     Args:
@@ -84,11 +84,13 @@ def probe(
     workers = count_workers(workers, [vars(job) for job in jobs], is_small, progress.warn)
     folder.claim()
 
-    outcomes = finish_jobs(jobs, folder, workers, progress)
+    outcomes: dict[str, list[Any]] = {arm: [] for arm in (*BASELINES, METHOD)}  # Probe by probe.
+    for job, outcome in zip(jobs, finish_jobs(jobs, folder, workers, progress), strict=True):
+        outcomes[job.arm].append(outcome)
     sections = []
     for index, (found, _) in enumerate(opened):
-        *of_baselines, of_method = outcomes[index :: len(chosen)]
-        baselines: dict[str, Any] = dict(zip(BASELINES, of_baselines, strict=True))
+        baselines = {arm: outcomes[arm][index] for arm in BASELINES}
+        of_method = outcomes[METHOD][index]
         result = judge(found, baselines, of_method, len(chosen))
         runs = of_method if isinstance(of_method, ArmRuns) else None
         sections.append(Section(found, result, baselines, runs))
@@ -96,7 +98,7 @@ def probe(
         raise UserError(sections[0].result.notes[-1])
     report = folder.path / _page_name(method_name, shared | {"method": method_settings})
     write_page(report, method_name, sections)
-    return Profile(method_name, [section.result for section in sections], report)
+    return ProbeProfile(method_name, [section.result for section in sections], report)
 
 
 def _chosen(probes: Any) -> list[Any]:

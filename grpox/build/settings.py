@@ -1,12 +1,14 @@
 """Turns a verb's arguments into a config, with whatever a stored run adds to them."""
 
+from pathlib import Path
 from typing import Any
 
 from grpox.build.models import find_run
 from grpox.config import resolve
 from grpox.config.resolve import Tree
-from grpox.config.schema import Config
+from grpox.config.schema import Config, ModelConfig
 from grpox.core.errors import require
+from grpox.models import peft_config
 from grpox.rewards.execution.registry import CODE_VERIFIERS
 from grpox.rewards.verifiers.builtin import BUILTINS
 from grpox.runs import resume
@@ -69,6 +71,18 @@ def training_rewards(model: str) -> tuple[dict[str, Any], ...]:
     if "teacher" in record and not record["config"]["reward"]["functions"]:
         return tuple(reward | {"role": None} for reward in rewards)  # They only measured it.
     return tuple(reward for reward in rewards if reward["role"] is None)
+
+
+def model_from_warm_start(warm_start: Path, model: ModelConfig) -> Tree:
+    """The model settings of a run that starts from the weights of a warm start of `model`.
+
+    Any adapter is merged into those weights, and the run trains a new one like it.
+    """
+    settings: Tree = {"name": str(warm_start), "revision": None, "adapter": None}
+    if model.adapter:
+        settings["lora_rank"], settings["lora_alpha"] = peft_config.adapter_settings(model.adapter)
+        settings["rslora"] = peft_config.is_rank_stabilized(model.adapter)
+    return settings
 
 
 def _with_inherited(given: Tree, record: dict[str, Any]) -> Tree:

@@ -122,4 +122,6 @@ def _warm_start(settings: Tree) -> Preparation | None:
     # A run cannot be built without its rewards and its evaluation, but neither changes the fit.
     rewards = [r for r in config.reward.functions if as_reward(r).function != SCORER]
     unused = {"steps": 0, "reward": {"functions": rewards}, "batch": settings.get("batch", {})}
-    return Preparation(fit | unused, key)
+    # The mesh does not change it either, but a large model may fit in no other.
+    mesh = checked["mesh"] | {"sampler": 0}
+    return Preparation(fit | unused | {"mesh": mesh}, key)

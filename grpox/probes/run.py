@@ -17,8 +17,7 @@ from grpox.probes.probe import Probe
 from grpox.probes.registry import find_probe
 from grpox.probes.trials import ArmRuns, RefusedError, count_missing, finish_arm
 from grpox.runs.progress import Progress
-from grpox.runtime import spawn
-from grpox.sweeps.jobs import take_cores
+from grpox.sweeps.workers import worker_pool
 
 _EMBEDDED_RUN_SECONDS = 4.0  # On one core, with its share of warm starts and compiling.
 
@@ -89,8 +88,7 @@ def _outcomes(
     if workers == 1:
         yield from ((index, _finish(jobs[index], folder)) for index in indices)
         return
-    arguments = [spawn.shared_queue(range(workers)), workers]
-    pool = spawn.process_pool(workers, take_cores, arguments, isolated=True)
+    pool = worker_pool(workers, isolated=True)
     try:
         futures: dict[Any, int] = {pool.schedule(_finish, [jobs[i], folder]): i for i in indices}
         for future in as_completed(futures):

@@ -11,6 +11,7 @@ from grpox.analysis.rate_search import choose_rate
 from grpox.build.fit import build_fit
 from grpox.build.launch import build_and_download, launch
 from grpox.build.run import build_run
+from grpox.build.settings import model_from_warm_start
 from grpox.build.spec import RunSpec
 from grpox.build.training import run_in_memory
 from grpox.config import resolve
@@ -142,7 +143,7 @@ def _prepared_settings(arm: Arm, folder: ProbeFolder) -> Tree:
     if arm.start:
         start, config = folder.start(arm.start.key), resolve.resolve(arm.start.settings)
         _finish_folder(start, lambda resources: build_run(config, resources, _ignore))
-        from_start = {"model": {"name": str(start), "revision": None, "adapter": None}}
+        from_start = {"model": model_from_warm_start(start, config.model)}
     settings = resolve.merge(arm.settings, from_start, {"warm_start": {"steps": 0, "data": None}})
     if arm.scorer is None:
         return settings

@@ -10,10 +10,11 @@ from typing import Any
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.build.export import export_weights
 from grpox.build.models import find_run
+from grpox.build.settings import model_from_warm_start
 from grpox.config import resolve
 from grpox.config.resolve import Tree
 from grpox.config.schema import ModelConfig
-from grpox.models import peft_config, tiny
+from grpox.models import tiny
 from grpox.runs.checkpoints import saved_steps
 from grpox.sweeps.arms import CheckedArm
 from grpox.sweeps.jobs import Job
@@ -104,10 +105,4 @@ def _model_after(folder: SweepFolder, warm_start: Path, model: ModelConfig) -> T
                 export_weights(str(warm_start), adapter.absolute(), adapter_only=True)
         from_adapter = {"lora_rank": 0, "lora_alpha": None, "lora_targets": (), "rslora": False}
         return {"adapter": str(adapter), **from_adapter}
-
-    # Any adapter is merged into the warm start's weights, and runs train a new one like it.
-    settings: Tree = {"name": str(warm_start), "revision": None, "adapter": None}
-    if model.adapter:
-        settings["lora_rank"], settings["lora_alpha"] = peft_config.adapter_settings(model.adapter)
-        settings["rslora"] = peft_config.is_rank_stabilized(model.adapter)
-    return settings
+    return model_from_warm_start(warm_start, model)

@@ -2,14 +2,11 @@
 
 import contextlib
 import dataclasses
-import json
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import TYPE_CHECKING, Any
 
-import jax
 import pebble
 
 from grpox.analysis.sweep_folder import failure_file, last_evaluation, last_step
@@ -19,23 +16,22 @@ from grpox.build.run import build_run
 from grpox.build.settings import training_config
 from grpox.build.spec import RunSpec
 from grpox.config.resolve import Tree
-from grpox.core.errors import require
 from grpox.core.user_calls import failure_message
 from grpox.runs import resume
 from grpox.runs.checkpoints import saved_steps
 from grpox.runs.progress import Progress
 from grpox.runs.run_folder import RunFolder
-from grpox.runtime import compilation, spawn, terminal
+from grpox.runtime import compilation, terminal
 from grpox.runtime.files import replacing
 from grpox.runtime.locks import locked
 from grpox.runtime.output import printable
 from grpox.sweeps.running import describe_run
+from grpox.sweeps.workers import worker_pool
 
 if TYPE_CHECKING:  # Rich is imported only on a terminal.
     from rich.console import RenderableType
 
 _SECONDS_TO_SAVE = 120  # How long the workers may take to save their runs after Ctrl-C.
-_MOST_DEFAULT_WORKERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +65,7 @@ class Runner(contextlib.ExitStack):
         self._workers = workers
         self._pool: pebble.ProcessPool | None = None
         if workers > 1:
-            arguments = [spawn.shared_queue(range(workers)), workers]
-            self._pool = spawn.process_pool(workers, take_cores, arguments, isolated=False)
+            self._pool = worker_pool(workers, isolated=False)
             self.callback(self._pool.join)
             self.callback(self._pool.stop)
 
@@ -139,42 +134,6 @@ def _outcome(future: Future[Outcome]) -> Outcome:
         return Outcome(failure=f"Its process died ({error}). Is memory short?")
 
 
-def count_workers(
-    wanted: int | None, settings: Sequence[Tree], is_small: bool, warn: Callable[[str], None]
-) -> int:
-    """How many processes train side by side. On an accelerator, only this one does.
-
-    The default is one per core for small models on a CPU, since one run cannot keep two busy.
-    """
-    platform = jax.default_backend()
-    if wanted is None:
-        if is_small and platform == "cpu" and _is_json(settings):
-            return min(spawn.cores(), _MOST_DEFAULT_WORKERS)
-        return 1
-    require(wanted >= 1, f"--workers is {wanted}, but must be at least 1.")
-    if wanted > 1 and platform != "cpu":
-        warn(
-            f"--workers {wanted} is ignored: this process holds the {platform.upper()}, so it "
-            "trains the runs one after another. To train side by side, start one command for each "
-            "device or machine with --shard, or set JAX_PLATFORMS=cpu."
-        )
-        return 1
-    require(
-        wanted == 1 or _is_json(settings),
-        "Workers cannot be given Python objects. Name them as FILE.py:NAME, or use one worker.",
-    )
-    return wanted
-
-
-def _is_json(settings: Sequence[Tree]) -> bool:
-    """Whether the settings hold no Python object, so that they can be sent to a worker."""
-    try:
-        json.dumps(settings)
-    except TypeError:
-        return False
-    return True
-
-
 class _WarningCollector(Progress):
     """Shows nothing, and keeps the warnings in a job's outcome."""
 
@@ -218,11 +177,3 @@ def _is_finished(spec: RunSpec, folder: RunFolder, progress: Progress) -> bool:
     if record["evaluation_sha256"] != folder.read_record()["evaluation_sha256"]:
         return False
     return not spec.eval_tasks or last_evaluation(folder) is not None
-
-
-def take_cores(indices: Any, workers: int) -> None:
-    """Keeps a worker, and so XLA's threads, on cores of its own."""
-    index = indices.get()
-    indices.put(index)  # For a worker that replaces a dead one.
-    if hasattr(os, "sched_setaffinity") and workers <= spawn.cores():
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[index::workers])

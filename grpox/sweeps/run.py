@@ -14,8 +14,9 @@ from grpox.runs import resume
 from grpox.runs.progress import Progress
 from grpox.sweeps.arm_jobs import compared_job, search_jobs, warm_start_job
 from grpox.sweeps.arms import CheckedArm, check_arm
-from grpox.sweeps.jobs import Job, Runner, count_workers
+from grpox.sweeps.jobs import Job, Runner
 from grpox.sweeps.record import claim_folder, with_stored_defaults
+from grpox.sweeps.workers import count_workers
 
 T = TypeVar("T")
 ArmAndSeed = tuple[str, int]

@@ -8,7 +8,9 @@ import pytest
 import grpox
 from grpox.cli.main import main
 from grpox.probes import trials
-from grpox.probes.registry import DEFAULT, PUBLISHED
+from grpox.probes.arms import make_arm
+from grpox.probes.folder import ProbeFolder
+from grpox.probes.registry import DEFAULT, PUBLISHED, find_probe
 from tests.analysis.support import assert_fits_without_errors
 from tests.requirements import ROOT
 
@@ -119,3 +121,16 @@ def test_workers_run_a_users_file_and_its_name_stays_text_on_the_page(folder, br
 def test_a_method_that_no_probe_can_run_is_refused_with_the_reason(folder):
     with pytest.raises(grpox.UserError, match="needs a fitted Advantage Model"):
         probe("advantage_model")
+
+
+def test_the_runs_of_an_adapter_train_an_adapter_on_the_given_mesh(folder, monkeypatch):
+    (folder / "adapter").mkdir()
+    adapter = {"peft_type": "LORA", "r": 4, "lora_alpha": 12}
+    (folder / "adapter/adapter_config.json").write_text(json.dumps(adapter))
+    shared = {"model": {"adapter": "adapter"}, "mesh": {"tensor": 2}}
+    arm = make_arm(find_probe("hard_prompts"), shared, {})
+    monkeypatch.setattr(trials, "_finish_folder", lambda path, build: None)
+
+    model = trials._prepared_settings(arm, ProbeFolder("unmade"))["model"]
+    assert (model["adapter"], model["lora_rank"], model["lora_alpha"]) == (None, 4, 12)
+    assert arm.start.settings["mesh"]["tensor"] == 2

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from grpox.runtime import spawn
-from grpox.sweeps.jobs import count_workers
+from grpox.sweeps.workers import count_workers
 from tests import support
 
 
