@@ -35,7 +35,7 @@ _PUBLIC = {
     ),
     "grpox.core.rollouts": ("Rollouts",),
     "grpox.models.flow": ("Flow",),
-    "grpox.probes.page": ("Profile",),
+    "grpox.probes.page": ("ProbeProfile",),
     "grpox.probes.probe": ("Probe",),
     "grpox.probes.verdicts": ("ProbeResult",),
     "grpox.rewards.spec": ("Reward",),

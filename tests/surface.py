@@ -37,7 +37,6 @@ PRIVATE = {
     "Rollouts": {"read"},
     "Stage": {"exclusive"},
 }
-# Users never build these.
 # Of the classes in `grpox.families`, only these attributes are public.
 FAMILY_MEMBERS = {
     "Family": "model_type model_class read table without_effect",
@@ -49,7 +48,11 @@ FAMILY_MEMBERS = {
     "Rotary": "theta share read rotate",
     "WeightSpec": "axes stored_as transposed lora decay",
 }
-RETURNED = ("Comparison", "Completion", "Example", "Rollouts", "Run", "Step", "Verdict")
+# Users never build these.
+RETURNED = (
+    *("Comparison", "Completion", "Example", "ProbeProfile", "ProbeResult"),
+    *("Rollouts", "Run", "Step", "Verdict"),
+)
 
 
 def arguments(name, function):

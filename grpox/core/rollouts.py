@@ -123,7 +123,7 @@ class Rollouts(Protocol):
         Without a readout, the log-probs.
         """
 
-    def log_probs(self, batch: Batch, rows: Array | bool = True) -> Array:
+    def logps(self, batch: Batch, rows: Array | bool = True) -> Array:
         """[P, G, T] the policy's log-probs of the tokens in the valid rows under a [P, G] mask.
 
         They are 0 elsewhere. The rows may hold any tokens, up to their `lengths`.

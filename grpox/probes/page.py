@@ -17,7 +17,7 @@ from grpox.runtime.files import replacing
 
 
 @dataclasses.dataclass(frozen=True)
-class Profile:
+class ProbeProfile:
     """What `grpox.probe` found.
 
     Attributes:

@@ -241,8 +241,8 @@ class RolloutContext:
             inputs=inputs,
         )
 
-    def log_probs(self, batch: Batch, rows: Array | bool = True) -> np.ndarray:
-        policy = self._language_model("log_probs").for_other_weights()
+    def logps(self, batch: Batch, rows: Array | bool = True) -> np.ndarray:
+        policy = self._language_model("logps").for_other_weights()
         self._engine.drop_cache()
         weights, prompts = self._inputs.weights, self.prompts_of(batch)
         return policy.score(weights, prompts, batch, batch.valid & rows, self.temperature)

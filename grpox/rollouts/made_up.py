@@ -105,8 +105,8 @@ class MadeUpContext(RolloutContext):
         self._language_model("read")
         return np.zeros(batch.tokens.shape, np.float32)
 
-    def log_probs(self, batch: Batch, rows: Array | bool = True) -> np.ndarray:
-        self._language_model("log_probs")
+    def logps(self, batch: Batch, rows: Array | bool = True) -> np.ndarray:
+        self._language_model("logps")
         in_row = np.arange(batch.tokens.shape[2]) < batch.lengths[..., None]
         return -(in_row & (batch.valid & rows)[..., None]).astype(np.float32)
 

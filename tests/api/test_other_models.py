@@ -191,7 +191,7 @@ def test_a_collector_can_score_tokens_of_its_own(tmp_path):
         def collect(self, count, inner, rollouts):
             batch = inner(count)
             changed = batch.replace(tokens=np.where(batch.loss_mask, 98 - batch.tokens, 0))
-            SEEN.append(changed.replace(old_logps=rollouts.log_probs(changed)))
+            SEEN.append(changed.replace(old_logps=rollouts.logps(changed)))
             return batch
 
     start = support.train(tmp_path / "start", steps=0)
