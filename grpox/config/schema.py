@@ -20,15 +20,17 @@ def setting(default: Any, doc: str, low: float = -math.inf, high: float = math.i
 class ModelConfig:
     name: str = setting("tiny", "`--model`: a hub id, a folder, a run as `RUN[:STEP]`, or `tiny`")
     flow: Any = setting(
-        None, "`--flow`: a `grpox.Flow`, or one as `FILE.py:NAME`, to train instead"
+        None, "`--flow`: a flow model to train instead, as a `grpox.Flow` or `FILE.py:NAME`"
     )
-    family: str | None = setting(None, "A family of models that grpox lacks, as `FILE.py:NAME`")
+    family: str | None = setting(None, "Your own model architecture, as `FILE.py:NAME`")
     revision: str | None = setting(None, "A hub branch or commit")
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "Type of matmul inputs; `auto` is bfloat16 where the hardware has it"
     )
     attention: Literal["auto", "xla", "splash", "cudnn"] = setting(
-        "auto", "`auto` is, in bfloat16, splash on a TPU and cuDNN on an NVIDIA GPU; otherwise XLA"
+        "auto",
+        "The attention kernel. In bfloat16, `auto` picks `splash` on a TPU and `cudnn` on an "
+        "NVIDIA GPU; otherwise it picks `xla`",
     )
     lora_rank: int = setting(0, "Train a LoRA adapter of this rank; 0 trains all weights", 0, 2**16)
     lora_alpha: float | None = setting(None, "LoRA's alpha; by default twice the rank", 1e-9)
@@ -42,12 +44,12 @@ class ModelConfig:
         False, "In a mixture of experts, train each token on the experts that sampled it"
     )
     remat: bool | None = setting(
-        None, "Recompute layers in the backward pass; by default if need be"
+        None, "Gradient checkpointing; by default on if memory requires it"
     )
     width: int = setting(64, "Hidden width of `tiny`", 16, 2**16)
     layers: int = setting(2, "Layers of `tiny`", 1, 1024)
     image_size: int = setting(
-        0, "Side in pixels at which `tiny` sees images; 0 is text alone", 0, 256
+        0, "The side in pixels of the images that `tiny` sees; 0 means no images", 0, 256
     )
     image_splitting: bool | None = setting(
         None, "Show an image as tiles too; by default as the model's processor does"
@@ -64,7 +66,9 @@ class TeacherConfig:
 
 @dataclass(frozen=True)
 class ReferenceConfig:
-    name: str | None = setting(None, "The model of KL terms; by default the policy at its start")
+    name: str | None = setting(
+        None, "The reference model of the KL penalty; by default the starting policy"
+    )
     revision: str | None = setting(None, "A hub branch or commit")
     every: int = setting(0, "Move the reference towards the policy every so many steps", 0)
     mix: float = setting(1.0, "The policy's share in each such move; 1 copies it", 1e-9, 1)
@@ -79,16 +83,20 @@ class DataConfig:
         (), "In a mixture, each source's share of the prompts; by default its share of the rows"
     )
     split: str = setting("train", "The split, where the source has several")
-    prompt_column: str | None = setting(None, "The prompt's column, if it has no usual name")
-    answer_column: str | None = setting(None, "The same for the answer")
+    prompt_column: str | None = setting(None, "The column of prompts; by default found by its name")
+    answer_column: str | None = setting(None, "The column of answers; by default found by its name")
     domain_column: str = setting("domain", "The column for results by domain, and for DRPO")
-    max_prompt_tokens: int | None = setting(None, "By default, what the context leaves room for", 1)
-    max_completion_tokens: int | None = setting(
-        None, "In preference data; by default half the context", 1
+    max_prompt_tokens: int | None = setting(
+        None, "The longest prompt; by default what the context has room for", 1
     )
-    overlong: Literal["error", "drop", "cut"] = setting("error", "What happens to longer rows")
+    max_completion_tokens: int | None = setting(
+        None, "The longest completion in preference data; by default half the context", 1
+    )
+    overlong: Literal["error", "drop", "cut"] = setting(
+        "error", "What to do with a row that is too long: `error`, `drop` or `cut`"
+    )
     faulty: Literal["error", "drop"] = setting(
-        "error", "What happens to rows whose theorem or tests are broken"
+        "error", "What to do with a row whose theorem or tests are broken: `error` or `drop`"
     )
     images: Literal["show", "blank", "ignore"] = setting(
         "show", "`blank` shows grey images of the same sizes, as a control; `ignore` reads none"
@@ -98,8 +106,10 @@ class DataConfig:
 @dataclass(frozen=True)
 class SourceConfig:
     data: Any = setting(None, "One source of a mixture, as `--data` takes it")
-    split: str | None = setting(None, "By default `data.split`")
-    rewards: tuple[Any, ...] = setting((), "By default `--reward`, or else the data's own")
+    split: str | None = setting(None, "Its split; by default `data.split`")
+    rewards: tuple[Any, ...] = setting(
+        (), "Its rewards; by default `--reward`, or else the data's own"
+    )
 
 
 @dataclass(frozen=True)
@@ -113,13 +123,17 @@ class PromptConfig:
 
 @dataclass(frozen=True)
 class RewardConfig:
-    functions: tuple[Any, ...] = setting((), "`--reward`; by default the data's own, if it has one")
-    timeout_seconds: float = setting(5.0, "Limit for one completion in a worker", 1e-3)
+    functions: tuple[Any, ...] = setting(
+        (), "`--reward`: the reward functions; by default the data's own, if any"
+    )
+    timeout_seconds: float = setting(
+        5.0, "The time limit for scoring one completion in a worker process", 1e-3
+    )
     workers: int | None = setting(
         None, "Worker processes; by default one per core, up to 8", 1, 4096
     )
     special_tokens: bool = setting(
-        False, "Your own functions see special tokens in a reply, such as a special `<think>`"
+        False, "Keep special tokens in the text that your reward functions get"
     )
 
 
@@ -129,10 +143,14 @@ class EnvironmentConfig:
     options: dict[str, Any] = setting({}, "Keywords for its constructor")
     tools: tuple[Any, ...] = setting((), "`--tool`: functions, or each as `FILE.py:NAME`")
     max_turns: int = setting(8, "The most replies in an episode", 1)
-    turn_tokens: int | None = setting(None, "Cap on one reply; by default the episode's", 1)
-    timeout_seconds: float = setting(60.0, "Limit for one call of the environment", 1e-3, 86_400)
+    turn_tokens: int | None = setting(
+        None, "The most tokens in one reply; by default the episode's limit", 1
+    )
+    timeout_seconds: float = setting(
+        60.0, "The time limit for one call of the environment", 1e-3, 86_400
+    )
     retries: int = setting(2, "How often a failed call is tried again on a new instance", 0)
-    parallel: int = setting(256, "Episodes at once in each process, a thread each", 1, 4096)
+    parallel: int = setting(256, "How many episodes each process runs at once, on threads", 1, 4096)
 
     @property
     def is_given(self) -> bool:
@@ -146,7 +164,8 @@ class BatchConfig:
     group_size: int = setting(8, "Completions per prompt", 1, MAX_GROUP)
     microbatch_rows: int | None = setting(
         None,
-        "Room in a device's training pass, in completions of full length; by default chosen",
+        "How many full-length completions fit in one device's microbatch; by default chosen for "
+        "you",
         1,
     )
 
@@ -154,10 +173,16 @@ class BatchConfig:
 @dataclass(frozen=True)
 class SamplerConfig:
     max_new_tokens: int = setting(
-        256, "Cap on a completion or a whole episode; a flow's steps", 1, MAX_LENGTH
+        256,
+        "The most tokens in a completion or episode; for a flow, the denoising steps",
+        1,
+        MAX_LENGTH,
     )
     temperature: float = setting(
-        1.0, "Also applied when scoring; a flow's noise level. Only evaluation may use 0", 0
+        1.0,
+        "The temperature of sampling and of training's log-probs; for a flow, the noise level. "
+        "Only evaluation may use 0",
+        0,
     )
     top_k: int = setting(0, "Draw from the k likeliest tokens; 0 is off", 0)
     top_p: float = setting(1.0, "Draw from the likeliest tokens that hold this mass", 1e-6, 1)
@@ -165,30 +190,41 @@ class SamplerConfig:
     cache_gigabytes: float | None = setting(
         None, "KV cache per device; by default what memory allows", 1e-9
     )
-    staleness: int = setting(0, "Rollouts come from weights that are so many steps old", 0, 1024)
-    partial_rollouts: bool = setting(False, "Unfinished rows go on in the next step")
+    staleness: int = setting(0, "How many steps the sampling weights lag behind training", 0, 1024)
+    partial_rollouts: bool = setting(False, "Carry unfinished completions over to the next step")
     max_age: int = setting(8, "With partial rollouts, the most steps that a group is carried", 1)
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Any = setting("adamw", "An optax optimiser: its name, `FILE.py:NAME`, or the object")
+    name: Any = setting(
+        "adamw",
+        "An optimiser from Optax, JAX's `torch.optim`: its name, `FILE.py:NAME`, or the object",
+    )
     options: dict[str, Any] = setting({}, "Keywords for it, such as `b2`")
-    learning_rate: float = setting(1e-6, "The peak rate", 0)
-    schedule: Literal["constant", "linear", "cosine"] = setting("constant", "Decay after warm-up")
+    learning_rate: float = setting(1e-6, "The peak learning rate", 0)
+    schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "The decay after warm-up: `constant`, `linear` or `cosine`"
+    )
     warmup_steps: int = setting(0, "Steps of linear warm-up", 0)
     final_fraction: float = setting(0.0, "The share of the peak at which the decay ends", 0, 1)
-    horizon: int | None = setting(None, "Where schedules end; by default the first `steps`", 1)
-    weight_decay: float = setting(0.0, "On matrices, not on norms and biases", 0)
+    horizon: int | None = setting(
+        None, "The step at which schedules end; by default the `steps` that the run began with", 1
+    )
+    weight_decay: float = setting(0.0, "Weight decay of matrices; norms and biases have none", 0)
     clip_norm: float = setting(1.0, "Largest global norm of the gradient; 0 is off", 0)
 
 
 @dataclass(frozen=True)
 class WarmStartConfig:
-    steps: int = setting(0, "Steps of supervised fitting before reinforcement learning", 0)
+    steps: int = setting(0, "Steps of supervised fine-tuning before reinforcement learning", 0)
     data: Any = setting(None, "Rows with a `completion`, `solution` or answer; by default `--data`")
     rows: int = setting(32, "Rows per step", 1, MAX_ROWS)
-    learning_rate: float = setting(1e-5, "AdamW's peak rate: 5% warm-up, then a linear decay", 0)
+    learning_rate: float = setting(
+        1e-5,
+        "AdamW's peak rate. It warms up for 5% of the steps, then decays linearly to a tenth",
+        0,
+    )
     max_tokens: int | None = setting(
         None, "Longest target; by default `sampler.max_new_tokens`", 1, MAX_LENGTH
     )
@@ -200,39 +236,53 @@ class ScorerConfig:
         None, "`grpox fit --kind`: `bradley_terry` (the default), `advantage_model` or `ranker`"
     )
     freeze: bool = setting(False, "Fit the head alone, on a frozen backbone")
-    margin: float = setting(2.5, "The Advantage Model's bound m", 1e-9)
-    margin_column: str | None = setting(None, "A column that holds m(x) for each row instead")
-    beta: float = setting(1.0, "The weight of its bounding loss", 0)
-    count: int = setting(4, "N of its importance-weighted baseline", 1)
+    margin: float = setting(
+        2.5, "The margin m within which the Advantage Model keeps its scores", 1e-9
+    )
+    margin_column: str | None = setting(None, "A column that gives each row its own margin")
+    beta: float = setting(1.0, "The weight of the loss that enforces the margin", 0)
+    count: int = setting(4, "N in the Advantage Model's importance-weighted baseline", 1)
 
 
 @dataclass(frozen=True)
 class EvalSetConfig:
     data: Any = setting(None, "Prompts to evaluate; by default a built-in task's held-out split")
     split: str = setting("test", "The split, where the source has several")
-    rewards: tuple[Any, ...] = setting((), "By default those of training")
+    rewards: tuple[Any, ...] = setting(
+        (), "The rewards to evaluate with; by default those of training"
+    )
     limit: int | None = setting(None, "Use only the first so many prompts", 1)
     samples: int = setting(1, "Completions per prompt", 1, MAX_GROUP)
     k: tuple[int, ...] = setting((), "Each k of pass@k; by default 1 and `samples`")
-    temperature: float | None = setting(None, "By default the sampler's; 0 is greedy", 0)
-    max_new_tokens: int | None = setting(None, "By default the sampler's", 1, MAX_LENGTH)
+    temperature: float | None = setting(
+        None, "The temperature; by default the sampler's, and 0 is greedy", 0
+    )
+    max_new_tokens: int | None = setting(
+        None, "The longest completion; by default the sampler's", 1, MAX_LENGTH
+    )
     lessons: str | None = setting(
-        None, "A file of lines to put before each question; by default the run's lessons, if any"
+        None,
+        "A file of lines to put before each question; by default any that `training_free_grpo` "
+        "learned",
     )
 
 
 @dataclass(frozen=True)
 class EvalConfig(EvalSetConfig):
     every: int = setting(0, "Steps between evaluations; the start and the end always have one", 0)
-    sets: dict[str, Any] = setting({}, "Named sets, each with any of the nine keys above")
+    sets: dict[str, Any] = setting(
+        {}, "Named evaluation sets, each with any `eval.` keys but `every` and `sets`"
+    )
 
 
 @dataclass(frozen=True)
 class MeshConfig:
-    data: int | None = setting(None, "Copies of the weights", 1)
-    fsdp: int | None = setting(None, "Shards of the weights; by default all other devices", 1)
+    data: int | None = setting(None, "Data parallelism: the number of copies of the weights", 1)
+    fsdp: int | None = setting(
+        None, "FSDP: how many devices share each copy; by default all that remain", 1
+    )
     sampler: int = setting(0, "Further devices that only sample, with `sampler.staleness`", 0)
-    tensor: int = setting(1, "Devices that share each matmul", 1)
+    tensor: int = setting(1, "Tensor parallelism: how many devices share each matmul", 1)
 
 
 @dataclass(frozen=True)
@@ -243,13 +293,13 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class LogConfig:
-    completions: int = setting(16, "Samples written per step", 0)
+    completions: int = setting(16, "How many completions to log per step", 0)
     tensorboard: bool = setting(True, "Write TensorBoard events")
     wandb_project: str | None = setting(None, "Log to this W&B project")
     trackio_project: str | None = setting(None, "Log to this Trackio project")
     mlflow_experiment: str | None = setting(None, "Log to this MLflow experiment")
     quiet: bool = setting(False, "Show warnings only")
-    profile: bool = setting(False, "`--profile`: write a JAX trace of the second step")
+    profile: bool = setting(False, "`--profile`: write a profiler trace of the second step")
 
 
 @dataclass(frozen=True)
@@ -262,7 +312,7 @@ class Config:
         None, "The run's length in passes over the data, in place of `steps`", 1e-9, 1e9
     )
     token_budget: int | None = setting(
-        None, "End once so many tokens are sampled, if before `steps`; schedules end there too", 1
+        None, "Stop early once this many tokens are sampled; schedules end there too", 1
     )
     method: dict[str, Any] = setting(
         {"name": "grpo"}, "`method.name` is `--method`; `grpox explain` lists `method.PART.SETTING`"
