@@ -77,8 +77,10 @@ def browser():
     webdriver = requirements.module("selenium.webdriver")
     options = webdriver.ChromeOptions()
     options.binary_location = requirements.program("chromium")
-    for flag in ("headless", "no-sandbox", "disable-gpu", "host-resolver-rules=MAP * ~NOTFOUND"):
+    for flag in ("headless", "disable-gpu", "host-resolver-rules=MAP * ~NOTFOUND"):
         options.add_argument(f"--{flag}")
+    if os.geteuid() == 0:  # Chromium refuses to start as root with its sandbox.
+        options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     service = webdriver.ChromeService(requirements.program("chromedriver"))
     with webdriver.Chrome(options, service) as browser:

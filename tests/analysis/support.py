@@ -3,14 +3,11 @@
 import csv
 import html
 import json
-import os
 import re
-import subprocess
 
 from grpox.analysis.sweep_folder import SweepFolder
 from grpox.config import resolve
 from grpox.runs.run_folder import RunFolder
-from tests import requirements
 
 MARKUP = '</div><script>document.title="ran"</script><img src=x><marquee>&amp;</marquee>'
 
@@ -84,16 +81,9 @@ def visible_text(page):
     return html.unescape(re.sub(r"<style>.*?</style>|<[^>]*>", "", page, flags=re.DOTALL))
 
 
-def browser_dom(page, tmp_path):
-    command = [
-        *(requirements.program("chromium"), "--headless", "--disable-gpu", "--disable-quic"),
-        *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-        *("--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"),
-        f"--user-data-dir={tmp_path / 'profile'}",
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-        *("--dump-dom", page.as_uri()),
-    ]
-    return subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
+def browser_dom(page, browser):
+    browser.get(page.as_uri())
+    return browser.page_source
 
 
 def assert_fits_without_errors(browser):

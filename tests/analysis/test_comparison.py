@@ -14,6 +14,7 @@ from grpox.analysis.results import Measure, read_result
 from grpox.analysis.sweep_folder import failure_file
 from tests.analysis.support import (
     MARKUP,
+    assert_fits_without_errors,
     browser_dom,
     evaluation,
     read_csv,
@@ -203,7 +204,7 @@ def test_charts_hold_few_arms_and_each_with_its_baseline(tmp_path):
 
 
 @pytest.mark.slow
-def test_hostile_text_stays_text_in_the_browser_the_csv_and_the_figures(tmp_path):
+def test_hostile_text_stays_text_in_the_browser_the_csv_and_the_figures(tmp_path, browser):
     name, formula = r"=<img src=x>$\no$", '=HYPERLINK("x")'
     rows = [
         {"prompt": formula, "completion": MARKUP, "answer": "-3", "reward": -1.0, "correct": 0},
@@ -212,7 +213,7 @@ def test_hostile_text_stays_text_in_the_browser_the_csv_and_the_figures(tmp_path
     finals = {"grpo": [0.5, 0.6], name: [0.4, None]}
     sweep = write_sweep(tmp_path / "s", finals, completions=rows)
     failure_file(sweep.run(name, 1)).write_text(MARKUP)
-    dom = browser_dom(grpox.report(sweep.path).report, tmp_path)
+    dom = browser_dom(grpox.report(sweep.path).report, browser)
     shown = re.findall('<div class="text(?: completion)?">([^<]*)</div>', dom)
     assert list(map(html.unescape, shown)) == [MARKUP, *[MARKUP, r"\ud800\x1b"] * 2]
     assert f"<th>{html.escape(name)}</th>" in dom
@@ -225,6 +226,17 @@ def test_hostile_text_stays_text_in_the_browser_the_csv_and_the_figures(tmp_path
     assert (row["arm"], row["difference"]) == (f"'{name}", "-0.1")
     for figure in ("curves", "differences"):
         assert name in ElementTree.parse(sweep.path / f"figures/{figure}.svg").getroot().itertext()
+
+
+@pytest.mark.slow
+def test_the_page_works_wide_and_narrow_without_a_script_error(tmp_path, browser):
+    rows = [row for index in range(8) for row in marked(index, index % 4, [0, 1, 1, 0])]
+    sweep = write_sweep(tmp_path, FINALS, completions=rows)
+    browser.get(grpox.report(sweep.path).report.as_uri())
+    assert "cannot tell" in browser.find_element("tag name", "body").text
+    for control in browser.find_elements("css selector", "summary, label"):
+        browser.execute_script("arguments[0].click()", control)
+    assert_fits_without_errors(browser)
 
 
 def test_a_hundred_runs_are_reported_quickly_and_in_little_space(tmp_path):

@@ -145,10 +145,10 @@ def test_a_long_run_is_reported_quickly_and_in_little_space(folder):
 
 
 @pytest.mark.slow
-def test_html_in_a_run_stays_text_in_a_browser(folder, tmp_path):
+def test_html_in_a_run_stays_text_in_a_browser(folder, browser):
     with logs(folder) as log:
         log.write(1, {MARKUP: 1.0}, [{"prompt": MARKUP, "completion": MARKUP, "answer": MARKUP}])
-    dom = browser_dom(write_run_report(folder), tmp_path)
+    dom = browser_dom(write_run_report(folder), browser)
     [completion] = re.findall('<div class="text completion">([^<]*)</div>', dom)
     assert html.unescape(completion) == MARKUP
     assert "<title>run · grpox</title>" in dom
