@@ -59,7 +59,7 @@ def probe(
         **settings: as for `train`. They win over `config`.
     """
     require(jax.process_count() == 1, "Probes run on one host.")
-    shared = resolve.merge(resolve.read(config), resolve.read(settings))
+    shared = resolve.overridden(resolve.read(config), resolve.read(settings))
     for key, argument in _CHOSEN.items():
         require(key not in resolve.flatten(shared), f"A probe sets {key} itself. Use {argument}.")
     method_settings = resolve.merge(shared.pop("method", {}), {"name": method})

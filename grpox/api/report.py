@@ -11,7 +11,7 @@ from grpox.analysis.comparison import Comparison, write_comparison
 from grpox.analysis.findings import Findings
 from grpox.analysis.metric_curves import known_metrics
 from grpox.analysis.sweep_folder import SweepFolder
-from grpox.config.criterion import Criterion, logged_name, read_criterion
+from grpox.config.criterion import SHORT_NAMES, Criterion, logged_name, read_criterion
 from grpox.core.errors import require, unknown
 from grpox.core.settings import convert
 from grpox.runtime.files import local_folder, other_entries, writing
@@ -50,7 +50,7 @@ def report(
     require(paths, "Name the folder of a sweep, or those of the runs to compare.")
     arms = find_arms(paths, baseline)
     is_one_sweep = len(paths) == 1 and SweepFolder(paths[0]).exists()
-    require(output or is_one_sweep, "Give --output a folder for the comparison of these runs.")
+    require(output or is_one_sweep, "Give --output a folder for the tables and figures.")
     folder = local_folder(output or paths[0], "A report")
     sweeps = [sweep for sweep in map(SweepFolder, paths) if sweep.exists()]
     stored = sweeps[0].criterion() if is_one_sweep else Criterion()
@@ -67,7 +67,7 @@ def report(
     known = known_metrics(findings)
     for name in drawn:
         if logged_name(name) not in known:
-            raise unknown("metric for a figure", name, known)
+            raise unknown("metric for a figure", name, {*known, *SHORT_NAMES})
     if is_one_sweep:
         listed = sweeps[0].read_record()["figures"]
         drawn = (*listed, *drawn)

@@ -106,6 +106,14 @@ def _outline(run: RunSpec | Plan, devices: Hardware, model: Description) -> Desc
     policy, batch, group_size = run.learner.policy, run.config.batch, run.workload.group_size
     return {
         "method": run.learner.method.name,
+        "method_settings": to_json_types(
+            {part.name: vars(part) for part in run.learner.method.parts if part.active()}
+        ),
+        "duration": {
+            "steps": run.config.steps,
+            "token_budget": run.config.token_budget,
+            "warm_start_steps": run.config.warm_start.steps,
+        },
         "model": model | {"trained": _count(run.abstract_state.params)},
         "optimizer": _optimizer(run),
         "batch": {

@@ -23,7 +23,7 @@ _INHERITED = (
 
 def training_config(config: Any, settings: dict[str, Any], folder: RunFolder | None) -> Config:
     """The config that `train`'s arguments describe, with what the run in `folder` has stored."""
-    given = resolve.merge(resolve.read(config), resolve.read(settings))
+    given = resolve.overridden(resolve.read(config), resolve.read(settings))
     if folder is not None:
         given = resume.with_stored(given, folder)
     return resolve.resolve(given)

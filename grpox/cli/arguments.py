@@ -11,6 +11,7 @@ WITH_SETTINGS = (
     *("train", "fit", "check", "eval", "sample", "versus"),
     *("data", "score", "explain", "sweep", "probe"),
 )
+_DESCRIPTION = "Group-relative reinforcement learning for language models, in JAX."
 _SETTINGS_HELP = "Any setting can be given as --config.KEY=VALUE; docs/configuration.md lists them."
 _MODEL_HELP = "a hub id, a folder, or RUN[:STEP|:best]"
 _DATA_HELP = "a file, a hub id or a built-in task"
@@ -61,7 +62,7 @@ _CLUSTER_FLAGS = ("--distributed", "--process")
 
 def make_parser() -> argparse.ArgumentParser:
     """The parser of all commands. The one that is chosen becomes `command`."""
-    parser = argparse.ArgumentParser(prog="grpox", description=grpox.__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="grpox", description=_DESCRIPTION, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"grpox {grpox.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -157,7 +158,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     chosen.add_argument("--list", action="store_true", help="name the probes, and run nothing")
     probe.add_argument("--workdir", metavar="DIR", default="runs/probes", help="keeps all runs")
-    probe.add_argument("--seeds", metavar="N", type=int, help="in place of each probe's own")
+    probe.add_argument(
+        "--seeds", metavar="N", type=int, help="2 to 500, in place of each probe's own"
+    )
     probe.add_argument(
         "--learning-rate", metavar="RATE", type=float, action="append", help="to search; repeatable"
     )
@@ -165,7 +168,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     report = command("report", "Write the report of a run or a sweep, or compare several runs.")
     report.add_argument("folders", metavar="FOLDER", nargs="+", help="a run, a sweep, or several")
-    report.add_argument("--output", metavar="DIR", help="where a comparison is written")
+    report.add_argument("--output", metavar="DIR", help="where the tables and figures are written")
     report.add_argument("--baseline", metavar="ARM", help="compare every arm with this one")
     report.add_argument("--metric", help="what verdicts rest on, such as pass@8")
     report.add_argument("--better", choices=("higher", "lower"), help="for that metric")

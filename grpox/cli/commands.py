@@ -195,9 +195,8 @@ def run_report(args: Namespace, settings: Tree) -> None:
     run = RunFolder(args.folders[0])
     names = "output", "baseline", "metric", "better", "margin"
     options = {name: getattr(args, name) for name in names}
-    if len(args.folders) == 1 and run.exists():
-        is_asked = any(value is not None for value in (*options.values(), args.figure))
-        require(not is_asked, "One run has nothing to be compared with.")
+    has_options = any(value is not None for value in (*options.values(), args.figure))
+    if len(args.folders) == 1 and run.exists() and not has_options:
         write_run_report(run)
         run.upload()
         print(run.workdir / "report.html")
@@ -262,7 +261,7 @@ def _given(args: Namespace, settings: Tree) -> Tree:
     from_file = resolve.read(args.config)
     if getattr(args, "data", None) and isinstance(from_file.get("data"), dict):
         from_file["data"].pop("source", None)  # The flags replace a mixture, and do not add to it.
-    return resolve.merge(from_file, _flags(args, settings))
+    return resolve.overridden(from_file, _flags(args, settings))
 
 
 def _flags(args: Namespace, settings: Tree) -> Tree:

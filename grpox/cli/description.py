@@ -35,6 +35,10 @@ def _lines(description: Entry) -> Iterator[tuple[str, str]]:
     """Each line's label and text. A line without a label goes on from the one before."""
     model, batch = description["model"], description["batch"]
     yield "Method", description["method"]
+    for part, settings in description["method_settings"].items():
+        if settings:
+            yield "", f"{part}: {', '.join(f'{key}={value}' for key, value in settings.items())}"
+    yield "Duration", _duration(description["duration"])
     yield "Model", _model(model)
     yield "Parameters", _parameters(model)
     yield "Optimiser", _optimizer(description["optimizer"])
@@ -50,6 +54,15 @@ def _lines(description: Entry) -> Iterator[tuple[str, str]]:
     yield from _programs(description)
     if "prompt_tokens" in description:
         yield from _data(description)
+
+
+def _duration(duration: Entry) -> str:
+    text = f"{duration['steps']:,} steps"
+    if duration["token_budget"]:
+        text += f" or {duration['token_budget']:,} sampled tokens, whichever comes first"
+    if duration["warm_start_steps"]:
+        text += f", after {duration['warm_start_steps']:,} supervised steps of warm start"
+    return text
 
 
 def _model(model: Entry) -> str:

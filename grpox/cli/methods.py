@@ -160,8 +160,8 @@ def _facts(source: dict[str, Any]) -> Iterable[tuple[str, str]]:
     yield "Addresses", ", ".join(source["dimensions"][:1])
     yield "Secondary", ", ".join(source["dimensions"][1:])
     yield "Technique", ", ".join(source["techniques"])
-    yield "Known by", source["evidence"]
-    yield from (("Ours", choice) for choice in source["ours"])
+    yield "Based on", source["evidence"]
+    yield from (("Our choice", choice) for choice in source["ours"])
     published, finding = source["published"], source["finding"]
     yield "Level", f"{published['level']}. {LEVELS[published['level']]}."
     yield "Published", f"{published['result']} (From {SOURCES[published['source']]}.)"

@@ -10,8 +10,8 @@ from grpox.core.errors import require, unknown
 from grpox.core.settings import convert
 
 KEYS = ("metric", "better", "margin", "detect")
-_SHORT_NAMES = {"length": "completions/mean_length"}
-_COMMON_NAMES = ("accuracy", "reward", "reward_std", "entropy", *_SHORT_NAMES)
+SHORT_NAMES = {"length": "completions/mean_length"}
+_COMMON_NAMES = ("accuracy", "reward", "reward_std", "entropy", *SHORT_NAMES)
 _SHARE = re.compile(r"(eval_(.+/)?)?(accuracy(\[.*\])?|pass@\d+)")
 _REWARD = re.compile(r"(eval_(.+/)?)?(reward(\[.*\])?|rewards/.+/mean)")
 
@@ -76,4 +76,4 @@ def is_share(metric: str) -> bool:
 
 def logged_name(metric: str) -> str:
     """The name under which a metric is logged, given that or its short name."""
-    return _SHORT_NAMES.get(metric, metric)
+    return SHORT_NAMES.get(metric, metric)

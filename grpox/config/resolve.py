@@ -70,6 +70,13 @@ def merge(*trees: Tree) -> Tree:
     return merged
 
 
+def overridden(base: Tree, changes: Tree) -> Tree:
+    """`merge`, for settings that a user gives on top of others. New `steps` replace `epochs`."""
+    if "steps" in changes:
+        base = {key: value for key, value in base.items() if key != "epochs"}
+    return merge(base, changes)
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     """The tree's leaves under dotted keys."""
     flat: Tree = {}

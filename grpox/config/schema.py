@@ -287,7 +287,7 @@ class MeshConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: int = setting(50, "Steps between checkpoints; the last step is always saved", 0)
+    every: int = setting(50, "Steps between checkpoints, or 0 to save only the last step", 0)
     keep: int = setting(2, "How many of the latest to keep", 1)
 
 

@@ -77,7 +77,7 @@ def read_sweep(source: Any, changes: Tree) -> SweepSpec:
     base = given.get("base")
     if isinstance(base, str | os.PathLike):
         base = base_folder / Path(base).expanduser()
-    base = resolve.merge(resolve.read(base), changes)
+    base = resolve.overridden(resolve.read(base), changes)
     arms = tuple(itertools.islice(_arms(given, base), MAX_RUNS + 1))
     seeds, search_seeds = _seeds(given.get("seeds", 5), "seeds"), _search_seeds(given)
     judging = criterion.read_criterion(given)
@@ -168,7 +168,7 @@ def _arms(given: Tree, base: Tree) -> Iterator[ArmSpec]:
             )
             yield ArmSpec(
                 name=point_name,
-                settings=resolve.merge(base, changes),
+                settings=resolve.overridden(base, changes),
                 against=entry.get("against"),
                 learning_rates=() if "optimizer.learning_rate" in changed_keys else rates,
             )

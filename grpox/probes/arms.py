@@ -87,8 +87,8 @@ def baseline_arm(probe: Probe, shared: Tree, name: str) -> Arm:
 
 def make_arm(probe: Probe, shared: Tree, changes: Any) -> Arm:
     """The arm that has the probe's settings, then the `shared` ones, and then its own `changes`."""
-    given = resolve.merge(resolve.read(probe.settings), shared)
-    settings = resolve.with_defaults(resolve.merge(given, resolve.read(changes)))
+    given = resolve.overridden(resolve.read(probe.settings), shared)
+    settings = resolve.with_defaults(resolve.overridden(given, resolve.read(changes)))
     config = resolve.resolve(settings)
     log = config.log
     require(

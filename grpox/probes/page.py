@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from grpox.analysis.figures import Line, interval_plots, line_chart, templates
+from grpox.config.criterion import is_share
 from grpox.core.estimates import ALPHA, t_margin
 from grpox.probes.arms import CONTROL, GRPO
 from grpox.probes.probe import Probe
@@ -33,7 +34,9 @@ class ProbeProfile:
     def summary(self) -> str:
         """The profile as a table for a terminal."""
         rows = [("Probe", "Verdict", "Share cured (99%)", "Accuracy (GRPO's)")]
-        rows += [(r.probe, r.verdict, _share_text(r), _accuracy_text(r)) for r in self.results]
+        for result in self.results:
+            verdict = result.verdict + ("" if result.is_sound else " (the probe is not sound)")
+            rows.append((result.probe, verdict, _share_text(result), _accuracy_text(result)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         notes = [f"{result.probe}: {note}" for result in self.results for note in result.notes]
@@ -53,7 +56,7 @@ class Section:
 
 def _share_text(result: ProbeResult) -> str:
     if result.share is None:
-        return ""
+        return "not known"
     return f"{result.share:+.2f} ({result.low:+.2f} to {result.high:+.2f})"
 
 
@@ -107,7 +110,9 @@ def _mean_curve(label: str, runs: ArmRuns, metric: str) -> Line:
 
     values = by_seed(metric)
     mean, margin = values.mean(0), values.std(0, ddof=1) * t_margin(1.0, len(values), ALPHA)
-    return Line(label, by_seed("step").mean(0), mean, mean - margin, mean + margin)
+    band = np.array([mean - margin, mean + margin])
+    low, high = band.clip(0, 1) if is_share(metric) else band
+    return Line(label, by_seed("step").mean(0), mean, low, high)
 
 
 def _placebo_shares(scores: Mapping[str, Sequence[float]]) -> dict[str, float]:

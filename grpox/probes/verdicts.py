@@ -88,7 +88,10 @@ def doubts(probe: Probe, scores: Mapping[str, Sequence[float]], probe_count: int
     if passing := sum(score >= probe.fails_below for score in scores[GRPO]):
         reasons.append(f"GRPO does not show the failure in {passing} of {len(scores[GRPO])} seeds.")
     if against_grpo(scores[CONTROL], scores[GRPO]).verdict != "better":
-        reasons.append("The control is not shown to be better than GRPO.")
+        reasons.append(
+            f"The control is not shown to be better than GRPO. {len(scores[GRPO])} seeds may be "
+            "too few for that."
+        )
     for name in PLACEBOS:
         if (
             against_grpo(scores[name], scores[GRPO], len(PLACEBOS) * probe_count).verdict

@@ -9,6 +9,7 @@ from scipy import stats
 import grpox
 from grpox.analysis.findings import Findings
 from grpox.analysis.metric_curves import mean_line
+from grpox.cli.main import main
 from tests import requirements
 from tests.analysis.support import evaluation, read_csv, write_run, write_sweep
 
@@ -39,6 +40,14 @@ def sweep(tmp_path_factory):
 
 def texts(figure):
     return set(ElementTree.parse(figure).getroot().itertext())
+
+
+def test_one_run_gets_a_figure_of_any_metric(tmp_path, capsys):
+    write_run(tmp_path / "run", {0: 0.1, 10: 0.5})
+    command = ["report", str(tmp_path / "run"), "--figure", "accuracy"]
+    assert main(command) == 2 and "--output" in capsys.readouterr().err
+    assert main([*command, "--output", str(tmp_path / "paper")]) == 0
+    assert (tmp_path / "paper/figures/curve_accuracy.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_all_curves_are_one_tidy_table(sweep):

@@ -54,7 +54,7 @@ def lines(capsys):
         ("--config.mesh.data=3 --config.mesh.fsdp=2", ["4 devices", "mesh.fsdp=4"]),
         ("--config.mesh.tensor=3", ["1, 2, 4"]),
         ("--config.sampler.max_new_tokens=5000", ["context of 4096"]),
-        ("--config.sampler.max_new_tokens=4090", ["the limit is 6"]),
+        ("--data rows.csv --reward gsm8k --config.sampler.max_new_tokens=4093", ["the limit is 3"]),
         ("--config.sampler.temperature=0", ["eval.temperature"]),
         ("--config.eval.k=9", ["eval.samples"]),
         ("--config.optimizer.name=adamm", ["adamw"]),
@@ -104,7 +104,19 @@ def test_check_says_what_is_trained_how_fast_and_where(capsys):
     text = capsys.readouterr().out
     assert re.search(r"Parameters: +256 trainable of \d", text)  # 2 layers x 2 x 32 x rank 2.
     assert "adamw, learning rate 0.0003, linear schedule" in text
+    assert re.search("Duration: +400 steps, after 60 supervised steps of warm start", text)
+    assert re.search(r"\n +clip: eps_low=0.2", text)
     assert re.search("Platform: +CPU, 4 x cpu", text) and text.endswith("\n1+1=\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"), [([], 3), (["--steps=2"], 2), (["--config.epochs=10"], 5)]
+)
+def test_a_length_in_the_flags_replaces_the_epochs_of_the_file(flags, steps, tmp_path, capsys):
+    settings = {"data": "rows.csv", "reward": "exact_match", "batch.prompts": 4, "epochs": 6}
+    (tmp_path / "long.py").write_text(f"def get_config():\n    return {settings}\n")
+    assert main(["check", "--config=long.py", *SMALL, *flags, "--json"]) == 0
+    assert lines(capsys)[0]["duration"]["steps"] == steps
 
 
 def test_data_prints_rows_as_training_sees_them(capsys):
@@ -138,6 +150,7 @@ def test_explain_takes_settings(capsys):
     assert json.loads(capsys.readouterr().out)["advantages"] == [0.75, -0.25, -0.25, -0.25]
 
 
+@pytest.mark.slow
 def test_train_eval_export_and_report(capsys, tmp_path):
     short = [
         "--steps",
@@ -189,6 +202,7 @@ def test_train_eval_export_and_report(capsys, tmp_path):
     assert main(["report", "run"]) == 0 and (tmp_path / "run" / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_mistake_exits_with_2_and_no_traceback():
     result = support.run_command("train", "--config.stepz=1")
     assert result.returncode == 2 and "Traceback" not in result.stderr

@@ -43,7 +43,7 @@ def test_explain_shows_settings_sources_and_differences(capsys):
     for expected in (
         "method.ha_dw.scale = 2.0",
         "2601.08521",
-        "Ours:",
+        "Our choice:",
         "Level:     confirmed",
         "Our runs:  cannot tell",
         "Can fail:  seen",
