@@ -206,8 +206,8 @@ def test_each_method_has_a_config():
 
 
 def is_quick_to_check(file):
-    """The others need a hub model or Lean, or differ from these only in their method."""
-    return file.parent.name == "sweeps" or file.stem in ("bench", "padded_sums", "grpo", "dapo")
+    """The others need a hub model or Lean, or differ from these only in their method or task."""
+    return file.parent.name == "sweeps" or file.stem in ("grpo", "dapo")
 
 
 def with_requirements(spec, name):

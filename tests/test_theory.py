@@ -48,6 +48,7 @@ def binomial(size, p):
 
 
 @pytest.mark.parametrize("size", BERNOULLI)
+@pytest.mark.slow
 def test_bernoulli_bandit(size):
     rows = [run.bernoulli(name, size, 0.3) for name in run.WITHIN_GROUP]
     assert [row[key] for row in rows for key in ("mean", "variance")] == printed(BERNOULLI[size])
@@ -107,6 +108,7 @@ def test_only_unscaled_estimators_follow_the_scale_of_rewards(name, power):
         ((0.5, 0.1), "0.4939 0.5357 0.5432", "0.5455", "-0.56"),
     ],
 )
+@pytest.mark.slow
 def test_batch_normalisation(rates, means, limit, bias):
     rows = [run.batch_normalised(n, *rates) for n in (8, 32, 128)]
     assert [row["mean"] for row in rows] == printed(means)

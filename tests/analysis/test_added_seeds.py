@@ -52,6 +52,7 @@ def share_found_and_seeds(noise, arms, sweeps, max_seeds=300):
 
 @pytest.mark.parametrize(("arms", "sweeps"), [(1, 500), (4, 250)])
 @pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.slow
 def test_simulated_sweeps_keep_both_promises(noise, arms, sweeps):
     assert share_with_a_false_verdict(noise, arms, sweeps) <= 1 / 20
     assert share_found_and_seeds(noise, arms, sweeps)[0] >= 4 / 5

@@ -50,6 +50,7 @@ def test_the_mean_curve_ends_with_its_shortest_seed():
 
 
 @pytest.mark.parametrize(("gain", "least", "most"), [(0, 0.02, 0.06), (0.2, 0.95, 1)])
+@pytest.mark.slow
 def test_null_sweeps_rarely_name_a_winner_and_a_real_gain_is_found(gain, least, most):
     random, named = np.random.default_rng(0), []
     against = dict.fromkeys("abcde", "base")

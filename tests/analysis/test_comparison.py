@@ -74,6 +74,7 @@ def test_tokens_and_time_are_read_from_the_logs(tmp_path):
     assert "cannot tell, +40.0, 1 seed" in found.summary()
 
 
+@pytest.mark.slow
 def test_files_do_not_depend_on_time_or_place(tmp_path):
     def files(name, seconds):
         grpox.report(write_sweep(tmp_path / name, FINALS, seconds=seconds).path)
@@ -166,6 +167,7 @@ def test_a_partial_sweep_pairs_what_has_finished_and_lists_the_rest(tmp_path):
         ({"grpo": [0.5], "arm": [None, 0.6]}, "no seed has finished in both"),
     ],
 )
+@pytest.mark.slow
 def test_without_a_pair_there_is_no_verdict(tmp_path, finals, reason):
     found = grpox.report(write_sweep(tmp_path, finals, seeds=2).path)
     assert not found.verdicts
@@ -239,6 +241,7 @@ def test_the_page_works_wide_and_narrow_without_a_script_error(tmp_path, browser
     assert_fits_without_errors(browser)
 
 
+@pytest.mark.slow
 def test_a_hundred_runs_are_reported_quickly_and_in_little_space(tmp_path):
     random = np.random.default_rng(0)
     sweep = write_sweep(tmp_path, {f"arm{index}": [] for index in range(20)}, seeds=5)

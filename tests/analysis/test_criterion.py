@@ -35,6 +35,7 @@ def folder(tmp_path):
         ({"metric": "pass@8"}, -NOISE / 2, "cannot tell"),
     ],
 )
+@pytest.mark.slow
 def test_the_verdict_rests_on_the_named_metric(folder, options, differences, word):
     found = grpox.report(folder, **options)
     verdict, expected = found.verdicts["short"], stats.ttest_1samp(differences, 0)
@@ -49,6 +50,7 @@ def test_the_verdict_rests_on_the_named_metric(folder, options, differences, wor
     ("better", "margin", "expected"),
     [("higher", 0.02, True), ("higher", 0.019, False), ("lower", 0.031, False)],
 )
+@pytest.mark.slow
 def test_as_good_means_that_the_interval_stays_within_the_margin(folder, better, margin, expected):
     found = grpox.report(folder, better=better, margin=margin)
     verdict = found.verdicts["short"]

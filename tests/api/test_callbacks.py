@@ -30,6 +30,7 @@ class FailsOnce(grpox.Callback):
             raise KeyError("the dashboard is away")
 
 
+@pytest.mark.slow
 def test_the_docs_early_stopping_ends_a_run_at_the_same_step_across_resumes(tmp_path, capsys):
     source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/run-folder.md").read_text(), re.S)[1]
     assert len(source.splitlines()) <= 25

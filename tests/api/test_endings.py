@@ -116,6 +116,7 @@ def test_a_folder_that_is_deleted_with_its_parent_is_rescued(tmp_path, monkeypat
     assert_resumes_as_unbroken(rescued, unbroken)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_lost_in_the_warm_start_is_rescued(tmp_path, monkeypatch):
     learn, run, changes = Learner.learn, tmp_path / "run", {"warm_start.steps": 2}
 

@@ -31,8 +31,7 @@ STATEFUL += ["entropy_bonus", "ppo+selective_rehearsal", "curriculum", "scalerl"
 # The other runs leave out a method that is part of a combination, since that runs all its parts.
 COMBINED = {name for method in METHODS if "+" in method for name in method.split("+")}
 OTHERS = [method for method in METHODS if method not in (*STATEFUL, *COMBINED)]
-QUICK_RUNS = ("arpo", "dapo+ha_dw", "gdepo", "ppo+selective_rehearsal")
-RUNS = [support.slow_unless(method in QUICK_RUNS, method) for method in STATEFUL + OTHERS]
+RUNS = [support.slow_unless(method == "dapo+ha_dw", method) for method in STATEFUL + OTHERS]
 SMALL = {  # Settings that suit four steps on a random model.
     "entropy_bonus": {"entropy_bonus": {"target": 10.0}},
     "spo": {"spo": {"samples": 2}},
@@ -120,7 +119,10 @@ def with_decoder(policy):
 
 @pytest.mark.parametrize(
     ("method", "model"),
-    [(method, with_table) for method in METHODS]
+    [
+        support.slow_unless(method in ("grpo", "dpo", "ppo"), method, with_table)
+        for method in METHODS
+    ]
     # tests/training/test_learner.py splits a decoder's rows. These add a critic and whole groups.
     + [pytest.param(method, with_decoder, marks=pytest.mark.slow) for method in ("ppo", "dpo")],
 )

@@ -80,6 +80,7 @@ def test_an_edited_reward_is_named_once_and_the_run_goes_on(capsys):
         assert capsys.readouterr().err.count("rewards.py has been edited") == count
 
 
+@pytest.mark.slow
 def test_a_sweep_is_reported_and_extended():
     assert [row["arm"] for row in grpox.report("sweep").rows] == ["grpo", "grpo+ha_dw"]
     run = RunFolder("sweep/runs/grpo/seed_0")
@@ -89,6 +90,7 @@ def test_a_sweep_is_reported_and_extended():
     assert len(list(Path("sweep/warm_starts").glob("[!.]*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_scorer_is_reported_scores_and_resumes(capsys):
     assert main(["report", "scorer"]) == 0
     Path("texts.csv").write_text("prompt,completion\n312>,123\n312>,x\n")

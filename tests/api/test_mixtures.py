@@ -55,6 +55,7 @@ def test_each_source_is_scored_by_its_own_rewards():
     assert np.nonzero(~np.isnan(scores.values))[1].tolist() == [0, 1, 2, 1, 0]
 
 
+@pytest.mark.slow
 def test_a_mixture_has_rewards_and_results_by_source_and_resumes(tmp_path):
     sources = {"small": {"data": SMALL, "rewards": [seven]}, "large": LARGE}
     mixed = {"data": {"source": sources, "weights": [1, 3]}, "steps": 400}

@@ -92,6 +92,7 @@ def test_a_task_s_own_verifier_only_measures_beside_a_teacher_unless_it_is_named
     ]
 
 
+@pytest.mark.slow
 def test_a_teacher_that_is_a_run_keeps_its_step_and_is_told_from_another(tmp_path):
     def distil(teacher, steps):
         support.train(
@@ -108,6 +109,7 @@ def test_a_teacher_that_is_a_run_keeps_its_step_and_is_told_from_another(tmp_pat
         distil("b", 3)
 
 
+@pytest.mark.slow
 def test_the_docs_distillation_loss_gets_the_teacher_s_likeliest_tokens(tmp_path, checkpoint):
     method = [example_file("teachers.md", "ForwardKl", tmp_path), Keep(need="TEACHER")]
     start = support.train(tmp_path / "start", {"seed": 1}, steps=0)
@@ -122,6 +124,7 @@ def test_the_docs_distillation_loss_gets_the_teacher_s_likeliest_tokens(tmp_path
     assert run.metrics[0]["forward_kl"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_docs_entropy_bonus_follows_its_rule_across_a_resume(tmp_path):
     method = {"name": example_file("own-method.md", "KeepExploring", tmp_path)}
     method["keep_exploring"] = {"target": 6.0}
@@ -163,6 +166,7 @@ def test_a_reference_may_follow_the_policy(tmp_path):
     ],
     ids=["fresh", "carried"],
 )
+@pytest.mark.slow
 def test_the_sampler_reports_its_likeliest_tokens(tmp_path, settings):
     start = support.train(tmp_path / "start", steps=0)
     run = support.train(tmp_path / "run", settings, method=["score_centering", Keep], steps=2)

@@ -146,6 +146,7 @@ def test_a_reward_that_fails_midway_loses_no_step(tmp_path):
         ({"steps": 1}, "at step 2"),
     ],
 )
+@pytest.mark.slow
 def test_another_experiment_in_the_same_folder_is_refused(tmp_path, changes, message):
     support.train(tmp_path, {"model.dtype": "float32"}, steps=2)
     before = (tmp_path / "config.json").read_text()
@@ -154,6 +155,7 @@ def test_another_experiment_in_the_same_folder_is_refused(tmp_path, changes, mes
     assert (tmp_path / "config.json").read_text() == before
 
 
+@pytest.mark.slow
 def test_mesh_and_microbatch_may_change_on_a_resume(tmp_path):
     whole = support.train(tmp_path / "whole", steps=3)
     support.train(tmp_path / "parts", steps=2)
@@ -226,6 +228,7 @@ def test_settings_may_change_until_something_is_saved(tmp_path):
     assert len(support.train(tmp_path, seed=1).metrics) == 3
 
 
+@pytest.mark.slow
 def test_a_chat_template_counts_by_its_text(tmp_path):
     for name, text in (("a", "Q"), ("moved", "Q"), ("edited", "R")):
         (tmp_path / f"{name}.jinja").write_text(text + "{{ messages[0].content }}")

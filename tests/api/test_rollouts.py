@@ -28,6 +28,7 @@ class Twice(Collector):
         return batch
 
 
+@pytest.mark.slow
 def test_every_sampled_token_is_counted_and_metrics_cover_the_attempts(tmp_path):
     (row,) = support.train(tmp_path, method=Twice, steps=1).metrics
     first, second = seen.first, seen.second
@@ -41,6 +42,7 @@ def test_every_sampled_token_is_counted_and_metrics_cover_the_attempts(tmp_path)
     np.testing.assert_allclose(second.sampler_logps, seen.logps, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_lessons_are_saved_and_evaluated_with_and_the_weights_stay(tmp_path):
     def reflector(groups, lessons):
         return [f"add: rule {len(lessons)}"]

@@ -15,6 +15,7 @@ MAPS = Path("/proc/self/maps")
 
 
 @pytest.mark.skipif(not MAPS.exists(), reason="needs Linux")
+@pytest.mark.slow
 def test_programs_are_unloaded_before_the_mappings_run_out():
     def used():
         return len(MAPS.read_bytes().splitlines())

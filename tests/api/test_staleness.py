@@ -116,6 +116,7 @@ def test_the_next_batch_is_sampled_while_environments_wait(tmp_path):
     ],
     ids=["stale", "collector", "partial", "scalerl", "episodes"],
 )
+@pytest.mark.slow
 def test_a_run_that_fails_or_ends_with_rollouts_in_flight_resumes_exactly(changes, tmp_path):
     failing = {3}
 
@@ -188,6 +189,7 @@ def test_a_clip_is_not_called_idle_when_rollouts_are_stale(capsys):
         assert ("never take effect" in capsys.readouterr().err) == (staleness == 0)
 
 
+@pytest.mark.slow
 def test_the_correction_in_the_docs_masks_only_stale_tokens(tmp_path):
     (code,) = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/stale-rollouts.md").read_text(), re.S

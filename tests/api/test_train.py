@@ -44,6 +44,7 @@ def test_a_run_leaves_the_promised_files(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_training_raises_the_reward_and_keeps_the_best_weights(tmp_path):
     sets = {
         "easy": {"data": support.ROWS[:2]},
@@ -61,6 +62,7 @@ def test_training_raises_the_reward_and_keeps_the_best_weights(tmp_path):
     assert [path.name for path in (tmp_path / "best").iterdir()] == [str(best)]
 
 
+@pytest.mark.slow
 def test_the_warm_start_fits_its_demonstrations(tmp_path):
     changes = {"warm_start": {"steps": 150, "rows": 6, "learning_rate": 1e-2}, "sampler.stop": ()}
     changes["eval"] = {"data": support.ROWS, "temperature": 0, "samples": 4}
@@ -72,6 +74,7 @@ def test_the_warm_start_fits_its_demonstrations(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_small_updates_and_a_steady_gap(tmp_path):
     model = support.save_checkpoint(tmp_path / "model", "bfloat16")
     steady = optax.stateless(lambda gradient, _: jax.tree.map(lambda g: g * 0 - 1e-4, gradient))
@@ -84,6 +87,7 @@ def test_bfloat16_keeps_small_updates_and_a_steady_gap(tmp_path):
     assert max(gaps) < 0.05 and np.mean(gaps[50:]) < 2 * np.mean(gaps[:50]) + 1e-3
 
 
+@pytest.mark.slow
 def test_the_reference_is_the_starting_adapter_for_good(tmp_path):
     source, model = support.source(), support.save_checkpoint(tmp_path / "model")
     adapter = {k: v + 0.1 for k, v in lora.init(source.arch, 2, jax.random.key(1)).items()}
@@ -106,6 +110,7 @@ def test_the_reference_is_the_starting_adapter_for_good(tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_the_sampler_has_the_new_weights_also_after_a_resume(tmp_path, rank):
     changes = {"model.lora_rank": rank, "optimizer.learning_rate": 0.05}
     support.train(tmp_path / "run", changes, steps=2)
@@ -185,6 +190,7 @@ def test_prompts_of_any_length_share_their_programs(tmp_path):
     assert run.metrics[0]["time/compile"] > run.metrics[0]["step_time"]
 
 
+@pytest.mark.slow
 def test_a_short_last_batch_counts_once():
     rows = [{"prompt": f"{n}=", "answer": str(n)} for n in range(5)]
     metrics, samples = grpox.evaluate(

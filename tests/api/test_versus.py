@@ -31,6 +31,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_rates_are_those_of_two_evaluations(run):
     data = str(run.parent / "rows.jsonl")
     ours, theirs = (

@@ -20,6 +20,7 @@ def run(tmp_path_factory):
     return str(support.train(tmp_path_factory.mktemp("run"), prompt, steps=1).workdir)
 
 
+@pytest.mark.slow
 def test_a_run_answers_greedily_as_its_evaluation_does(run, capsys):
     flags = ["--model", run, *ONE_DEVICE, "--config.sampler.temperature=0"]
     assert main(["sample", *flags, "7+49="]) == 0

@@ -91,11 +91,13 @@ def test_a_misspelt_extra_is_named_with_the_extras_that_there_are(source):
     check([source, term(lambda tokens: tokens.extras["bonus"], reads=("bonus",))])
 
 
+@pytest.mark.slow
 def test_training_names_a_misspelt_extra_of_a_collector_in_its_first_step(tmp_path):
     with pytest.raises(grpox.UserError, match=r"'bonsu'.*Known: bonus\."):
         support.train(tmp_path, method=[BonusCollector, MISSPELT])
 
 
+@pytest.mark.slow
 def test_an_extra_that_a_collector_adds_in_some_steps_is_zero_in_the_others(tmp_path, capsys):
     def collect(count, inner, rollouts):
         batch = inner(count)
@@ -169,6 +171,7 @@ def test_the_loss_is_traced_as_the_train_step_differentiates_it():
         check(term(loop))
 
 
+@pytest.mark.slow
 def test_schedules_and_masks_get_the_log_probs_that_they_declare(tmp_path):
     """At step 1 the sampler, the old policy and the reference are one model."""
 
@@ -217,12 +220,14 @@ def test_a_surrogate_without_a_gradient_gets_a_warning(capsys):
 @pytest.mark.parametrize(
     "name", [name for name in RECIPES if resolve(name).active(grpox.Collector)] + ["vapo", "dpo"]
 )
+@pytest.mark.slow
 def test_built_in_collectors_critics_and_pairs_pass_their_dry_run(name, capsys):
     check(name)
     said = warnings(capsys)
     assert "could not be checked" not in said and "no gradient" not in said
 
 
+@pytest.mark.slow
 def test_a_setting_that_only_a_collector_can_judge_is_refused():
     with pytest.raises(grpox.UserError, match=r"below batch\.group_size"):
         check({"name": "critique_grpo", "critique": {"refinements": 4}})
@@ -246,6 +251,7 @@ def test_each_kind_of_data_brings_its_own_extras():
 
 
 @pytest.mark.parametrize("settings", [support.QUICK, games.QUICK, flows.QUICK])
+@pytest.mark.slow
 def test_a_made_up_batch_has_the_fields_of_a_real_one(settings, tmp_path):
     seen = []
 
@@ -327,6 +333,7 @@ def test_a_collector_may_choose_its_prompts_and_each_row_is_scored_once(tmp_path
     assert row["sampling/completions"] == 16 and row["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_host_code_gets_fewer_prompts_of_a_huge_batch():
     counts = []
 

@@ -298,6 +298,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 
 @seeded
 @given(TABLES, st.sampled_from(",;\t|"), ENCODINGS)
+@pytest.mark.slow
 def test_any_table_comes_back(tmp_path_factory, table, delimiter, encoding):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("question", "answer"), *table])

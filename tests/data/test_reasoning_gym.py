@@ -31,6 +31,7 @@ def reward_set():
         yield reward_set
 
 
+@pytest.mark.slow
 def test_a_small_problem_space_is_split_without_overlap_or_repeats():
     splits = [load_examples(SUMS, split=split) for split in SPLITS]
     prompts = [row.prompt for rows in splits for row in rows]
@@ -44,6 +45,7 @@ def test_a_small_problem_space_is_split_without_overlap_or_repeats():
         assert int(row.answer) == int(a) + int(sign + b)
 
 
+@pytest.mark.slow
 def test_other_settings_keep_test_prompts_out_of_training_and_change_the_fingerprint():
     other = load_examples(SUMS + ",seed=5000")
     assert {x.prompt for x in other} == {x.prompt for x in load_examples(SUMS)}
@@ -100,6 +102,7 @@ def test_bad_settings(settings, message):
         gym_library.create(name, {"size": 1} | given)
 
 
+@pytest.mark.slow
 def test_mistakes_in_the_source(monkeypatch):
     with pytest.raises(UserError, match="Did you mean 'chain_sum'"):
         load_examples("reasoning_gym:chainsum")

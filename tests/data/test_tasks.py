@@ -99,6 +99,7 @@ def test_word_problem_answers():
 
 
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.slow
 def test_splits_are_apart_and_prompts_within_their_bound(name):
     train, validation, test = (
         load_examples(name, split=s) for s in ("train", "validation", "test")
@@ -124,6 +125,7 @@ def test_a_range_of_difficulty():
     assert (examples.has_held_out, examples.default_rewards) == (True, ("exact_match",))
 
 
+@pytest.mark.slow
 def test_another_process_makes_the_same_rows_without_heavy_imports():
     code = (
         "import sys; from grpox.data.sources import load_examples; "

@@ -47,6 +47,7 @@ def sizes_of(run, capacity):
 
 
 @pytest.mark.parametrize(("name", "capacity"), CAPACITIES)
+@pytest.mark.slow
 def test_the_cache_is_kept_full_and_reads_follow_the_live_tokens(name, capacity):
     run = RUNS[name]
     if run.prompts * run.group_size > 4096:  # A quarter of its shards and of its batch is enough.

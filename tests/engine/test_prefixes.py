@@ -114,6 +114,7 @@ def test_a_group_s_prompt_is_prefilled_once(family):
         support.slow_unless(False, "windowed", (2, 1, 2), CRAMPED),
     ],
 )
+@pytest.mark.slow
 def test_neither_pre_emption_nor_slots_nor_a_mesh_change_what_is_drawn(family, mesh, sizes):
     engine, _, results = two_rounds(family, mesh, **sizes)
     assert bool(engine.counts.preemptions) == (sizes is CRAMPED)

@@ -39,6 +39,7 @@ def test_a_lone_stop_token_is_an_empty_text():
     assert support.make_policy(stop_ids=(0, 40)).text(np.array([40])) == ""
 
 
+@pytest.mark.slow
 def test_stop_tokens_and_strings_cut_the_same_stream_short():
     policy = support.make_policy(stop_ids=(-1,))
     weights = support.make_weights(policy)
@@ -61,6 +62,7 @@ def test_stop_tokens_and_strings_cut_the_same_stream_short():
     assert cut.finished[0, 0] and cut.finished[1, 2]
 
 
+@pytest.mark.slow
 def test_a_young_adapter_reaches_a_bfloat16_sampler():
     """Its change to each weight is below the spacing of bfloat16 numbers."""
     policy = support.make_policy(dtype="bfloat16")
@@ -76,6 +78,7 @@ def test_a_young_adapter_reaches_a_bfloat16_sampler():
     assert entropies[0] != entropies[1]
 
 
+@pytest.mark.slow
 def test_a_result_comes_as_soon_as_its_row_ends_and_later_requests_join_the_running_ones():
     policy = support.make_policy(stop_ids=(-1,))
     engine = loaded(policy, support.make_weights(policy), slots=2, decode_sizes=(2,), span=2)
@@ -90,6 +93,7 @@ def test_a_result_comes_as_soon_as_its_row_ends_and_later_requests_join_the_runn
     assert engine.metrics() == {"sampling/decode_steps": 17}  # With the prompt's one prefill.
 
 
+@pytest.mark.slow
 def test_a_request_longer_than_planned_for_changes_nothing_for_the_running_ones():
     policy = support.make_policy(stop_ids=(-1,))
     weights = support.make_weights(policy)

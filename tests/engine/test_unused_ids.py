@@ -46,6 +46,7 @@ def test_the_unused_ids_are_those_of_neither_a_token_nor_a_stop(tmp_path):
     assert [list(ids) for ids in arch.unused_ids] == [[0], [3, 4], [6], [8, 9]]
 
 
+@pytest.mark.slow
 def test_sampler_and_trainer_share_the_distribution_over_tokens_on_a_split_vocabulary():
     policy, (prompts, _) = padded_policy((1, 1, 2)), support.make_batch()
     weights = support.make_weights(policy)

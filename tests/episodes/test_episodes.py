@@ -48,6 +48,7 @@ def stretches(batch, cell):
     return [(observed, decode(ids, skip_special_tokens=True)) for observed, ids in own]
 
 
+@pytest.mark.slow
 def test_only_replies_are_trained_on_and_they_keep_their_ids_and_cache(tmp_path):
     run, batches = watched(tmp_path)
     for batch in batches:
@@ -74,6 +75,7 @@ def _text_methods():
 
 
 @pytest.mark.parametrize("method", _text_methods())
+@pytest.mark.slow
 def test_every_token_method_trains_on_episodes(method, tmp_path, monkeypatch):
     from grpox.training.learner import Learner
 
@@ -153,6 +155,7 @@ def flaky(failure, every):
 
 
 @pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.slow
 def test_a_crash_or_a_hang_is_retried_and_changes_nothing(hangs, tmp_path):
     release = threading.Event()
     kind, made, closed = flaky(release.wait if hangs else lambda: 1 / 0, 9)
@@ -223,6 +226,7 @@ def test_a_stop_string_that_began_in_the_observation_ends_no_reply(tmp_path):
     assert np.mean([len(row["completion"][1]["content"]) for row in logged]) > 3
 
 
+@pytest.mark.slow
 def test_one_broken_row_stops_no_run(tmp_path):
     own = broken(step=lambda self, reply: ("", len(reply) % 2 + 1 / (self.answer != "20"), True))
     own["environment.name"].reset = lambda self, answer: setattr(self, "answer", answer)

@@ -392,6 +392,7 @@ def test_a_tool_that_cannot_be_shown_is_refused(tools, message):
         play(["3"], tools=tools)
 
 
+@pytest.mark.slow
 def test_sampled_episodes_run_tools_and_train(tmp_path):
     """The prefill makes every reply a call, whatever the random model adds."""
     runs = []

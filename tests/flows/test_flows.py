@@ -96,7 +96,10 @@ def test_the_code_s_advantage_has_the_batch_s_spread_and_is_clamped():
 
 @pytest.mark.parametrize(
     ("steps", "level", "spread"),
-    [*zip((10, 40, 1000) * 2, (0.7, 0.7, 0.7, 0, 0, 0), SPREADS, strict=True)],
+    [
+        support.slow_unless(case[0] == 1000, *case)
+        for case in zip((10, 40, 1000) * 2, (0.7, 0.7, 0.7, 0, 0, 0), SPREADS, strict=True)
+    ],
 )
 def test_the_sampler_reproduces_the_exact_gaussian_case(steps, level, spread):
     """To 4 standard errors by sampling; and to 4 decimals, since the end is linear in the noise."""
@@ -134,6 +137,7 @@ def test_log_probs_and_kl_are_those_of_the_steps_gaussians():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_samples_and_gradients_do_not_depend_on_microbatches_or_devices(method):
     prompts, found = [np.float32(0), np.float32(1)], []
     for mesh, rows, wave in (((1, 1, 1), 8, 2), ((2, 1, 1), 3, 1)):
@@ -148,6 +152,7 @@ def test_samples_and_gradients_do_not_depend_on_microbatches_or_devices(method):
 
 
 @pytest.mark.parametrize("method", [*METHODS, "flow_grpo+ha_dw", "flow_grpo+drpo", "dapo"])
+@pytest.mark.slow
 def test_resume_is_exact_and_compiles_nothing_new(method, tmp_path):
     whole = models.train(tmp_path / "whole", method=method, steps=4)
     models.train(tmp_path / "parts", method=method, steps=2)
@@ -158,6 +163,7 @@ def test_resume_is_exact_and_compiles_nothing_new(method, tmp_path):
     assert whole.metrics[0]["sampling/sampling_logp_difference/max"] < 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_learns_shows_its_pictures_and_is_evaluated_and_exported(tmp_path):
     held_out = {"data": models.ROWS, "samples": 64}
     run = models.train(

@@ -156,6 +156,7 @@ def test_a_bad_row_is_refused_by_its_line(tmp_path, monkeypatch, row, message):
         ({"question": "q"}, {"prompt.system": "S"}, "S\n\n<image><image>q"),
     ],
 )
+@pytest.mark.slow
 def test_images_stand_at_their_places_or_open_the_question(row, changes, text):
     _, found = prompts([row | {"images": [image(1), image(2)]}], changes)
     assert found.text(0) == text

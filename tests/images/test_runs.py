@@ -57,6 +57,7 @@ def test_a_pack_of_text_alone_has_the_shape_of_one_with_images():
     assert pack.features.shape == (*pack.ids.shape, 32) and not pack.features.any()
 
 
+@pytest.mark.slow
 def test_scores_depend_on_the_image_and_not_on_the_mesh():
     rows = [{"question": "q", "image": image(seed)} for seed in (1, 2)]
     _, batch = support.make_batch()
@@ -70,6 +71,7 @@ def test_scores_depend_on_the_image_and_not_on_the_mesh():
     assert np.abs(scores[0][0] - scores[0][1]).max() > 1e-2
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_shows_its_images_and_serves_as_a_model(tmp_path):
     given = {"method": "vsgrpo", "eval.data": ROWS, "eval.samples": 4, "eval.limit": 4}
     whole = train(tmp_path / "whole", given, steps=4)

@@ -129,6 +129,7 @@ def test_a_bad_setting_is_named(part, name):
         resolve("arpo", {part: {name: -1}})
 
 
+@pytest.mark.slow
 def test_in_a_run_replays_are_scored_afresh_stay_out_of_metrics_and_survive_a_resume(tmp_path):
     lucky = [True]
 

@@ -77,6 +77,7 @@ def test_gae_without_a_critic_is_refused():
         resolve(ppo.Gae)
 
 
+@pytest.mark.slow
 def test_the_critic_trains_alone_during_its_warm_up_and_learns_the_returns():
     method = resolve("vapo", {"critic": {"warmup_steps": 1}})
     learner = Learner(support.make_policy(), method, Optimizer(optax.adam))

@@ -152,6 +152,7 @@ def by_source(source, completion_ids, **_):
     return [1.0 if name == "reward" else value for name, value in zip(source, odd, strict=True)]
 
 
+@pytest.mark.slow
 def test_a_run_damps_and_gives_results_by_domain(tmp_path, capsys):
     sources = ["reward", "reward", MARKUP, MARKUP, MARKUP, None]
     rows = [row | {"source": name} for row, name in zip(support.ROWS, sources, strict=True)]

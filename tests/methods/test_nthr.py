@@ -51,6 +51,7 @@ def test_only_the_groups_own_vocabulary_counts_whatever_the_chunks(max_logits, m
     close(found, expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_on_a_model_the_score_is_the_inner_product_of_the_heads_gradients():
     """With a head of its own, and so small a vocabulary that every group holds all of it."""
     vocab, temperature = 4, 0.7

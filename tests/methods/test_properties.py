@@ -145,6 +145,7 @@ def test_values_at_masked_positions_change_nothing(method, garbage):
     chex.assert_trees_all_equal(step(method, spoiled, spoil(logps)), step(method, batch, logps))
 
 
+@pytest.mark.slow
 def test_padding_rows_and_groups_change_nothing(method):
     real = np.s_[:3, :3]
     for seed in SEEDS:
@@ -172,6 +173,7 @@ def share_of(objective, batch, weights, logps, index):
     return jax.value_and_grad(loss)(logps)
 
 
+@pytest.mark.slow
 def test_splitting_rows_changes_neither_loss_nor_gradient(method):
     for seed in SEEDS:
         batch, logps = random_batch(seed)

@@ -69,6 +69,7 @@ def weighted_loss(objective, weights, logps):
 
 
 @pytest.mark.parametrize("first", RECIPES)
+@pytest.mark.slow
 def test_every_pair_traces_or_is_refused_with_a_reason(first):
     for second in list(RECIPES)[list(RECIPES).index(first) :]:  # Both orders are checked below.
         try:

@@ -89,6 +89,7 @@ def test_loss_example():
     close([loss, *sums["rehearsal_loss/nll"]], [0.01 * 0.38, 1.9, 5])
 
 
+@pytest.mark.slow
 def test_a_tied_batch_trains_the_rehearsed_rows_alone():
     learner = Learner(support.make_policy(), rehearsal(), Optimizer())
     prompts, batch = support.make_batch()

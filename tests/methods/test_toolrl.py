@@ -213,6 +213,7 @@ def test_references_are_read_from_parquet(layout, tmp_path):
     assert found == wanted and examples.default_rewards == ("tool_calls",)
 
 
+@pytest.mark.slow
 def test_the_method_needs_no_reward_and_names_every_bad_row(tmp_path):
     rows = [row | {"answer": []} for row in support.ROWS]
     given = {"method": "toolrl+ha_dw", "reward.functions": (), "steps": 1}

@@ -28,6 +28,7 @@ def test_every_family_has_an_example():
 
 
 @pytest.mark.parametrize("name", families("qwen3_5"))
+@pytest.mark.slow
 def test_branches_agree_with_the_trainer_whose_packed_rows_do_not_see_each_other(name):
     """The rows share beginnings of many lengths, and each was sampled on its own."""
     policy, weights, _ = model(name)
@@ -46,6 +47,7 @@ def test_branches_agree_with_the_trainer_whose_packed_rows_do_not_see_each_other
 
 
 @pytest.mark.parametrize("name", families("qwen3_moe"))
+@pytest.mark.slow
 def test_episodes_agree_with_the_trainer_on_any_mesh_and_resume_exactly(name, tmp_path):
     settings = examples.write_checkpoint(name, tmp_path / "model") | PLAIN_DESCENT
     whole = games.train(tmp_path / "whole", settings, steps=2)

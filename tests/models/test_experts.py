@@ -37,6 +37,7 @@ def test_routes_are_found_for_just_the_prefixes_that_were_run():
     assert log.find(np.int32([5])).ravel().tolist() == [9]
 
 
+@pytest.mark.slow
 def test_training_visits_the_sampler_s_experts_although_its_router_would_not():
     arch = examples.architecture("qwen3_moe")
     log = RouteLog(arch.routing, len(arch.routed_layers))

@@ -25,6 +25,7 @@ from tests import support
 from tests.models import examples
 
 
+@pytest.mark.slow
 def test_splitting_a_joined_product_over_the_tensor_axis_moves_nothing():
     arch, mesh = examples.architecture("llama"), sharding.make_mesh((1, 1, 2))
     decoder, weights = Decoder(arch), examples.random_weights(arch)

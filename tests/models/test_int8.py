@@ -67,6 +67,7 @@ def test_an_adapter_s_gradient_through_int8_experts_is_that_through_the_rounded_
 
 
 @pytest.mark.parametrize("base", [pytest.param("embedded", marks=pytest.mark.slow), "checkpoint"])
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_exports_the_base_that_its_adapter_knew(base, tmp_path):
     settings = dict(INT8)
     if base == "checkpoint":

@@ -51,6 +51,7 @@ def second_update(optimizer, params, gradients):
         *(contrib.muon, clipped_sgd),
     ],
 )
+@pytest.mark.slow
 def test_updates_are_those_of_optax_on_unstacked_weights(factory):
     params, *gradients = map(random_weights, range(3))
     actual = second_update(Optimizer(factory).build(0.1), params, gradients)

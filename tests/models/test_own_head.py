@@ -48,6 +48,7 @@ def test_a_run_keeps_the_head_and_its_export_says_that_it_is_untied(folder, tmp_
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_a_run_that_dropped_the_head_opens_as_it_was_and_resumes(
     folder, tmp_path, rank, monkeypatch
 ):

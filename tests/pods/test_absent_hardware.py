@@ -67,6 +67,7 @@ def test_the_newer_families_lower_for_a_tpu_slice(name, tmp_path):
     assert "tpu_custom_call" in texts["accumulate"]
 
 
+@pytest.mark.slow
 def test_check_says_what_to_change_if_a_run_will_not_fit(tmp_path, capsys):
     config, model = arguments("rlrr_1_5b.py", tmp_path)
     assert (

@@ -93,6 +93,7 @@ def test_the_card_is_claimed_before_jax_is_imported(entry):
 @pytest.mark.parametrize(
     ("capability", "kernel"), [("7.0", "xla"), ("7.5", "xla"), ("8.0", "cudnn"), ("10.0", "cudnn")]
 )
+@pytest.mark.slow
 def test_cudnn_is_chosen_from_ampere_on_for_the_policy_and_for_scorers(
     monkeypatch, capability, kernel
 ):
@@ -109,6 +110,7 @@ def test_cudnn_is_refused_by_name_on_an_older_card(monkeypatch):
         decoder_and_placement(dtype="bfloat16", attention="cudnn")
 
 
+@pytest.mark.slow
 def test_planning_for_other_gpus_works_beside_an_attached_one(monkeypatch):
     attach_gpu(monkeypatch)
     plan = grpox.check({"data.max_prompt_tokens": 8, "model.layers": 1}, devices="h100:8")

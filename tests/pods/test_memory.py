@@ -36,6 +36,7 @@ def test_training_warns_of_a_cache_that_holds_next_to_nothing(monkeypatch):
     assert any("left for the KV cache" in warning for warning in warnings)
 
 
+@pytest.mark.slow
 def test_a_run_whose_only_lack_is_its_cache_does_not_fit(tmp_path, capsys):
     # One row's keys and values take 2.1 GB, and the weights next to nothing.
     shape = QWEN3_8B | {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 64}
@@ -78,6 +79,7 @@ def test_a_frozen_base_is_copied_only_where_that_pays(devices, settings, copied,
 
 
 @pytest.mark.parametrize("stacks_too", [False, True])
+@pytest.mark.slow
 def test_the_engine_reads_a_frozen_base_where_it_lies(stacks_too):
     policy = support.make_policy(dtype="bfloat16")
     policy = dataclasses.replace(policy, samples_in_place=stacks_too)

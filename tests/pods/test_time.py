@@ -124,6 +124,7 @@ def test_seconds_follow_from_the_rates_and_their_shares():
 
 
 @pytest.mark.parametrize("devices", ["cuda-24gb:2", "cpu:1"])
+@pytest.mark.slow
 def test_check_gives_ranges_by_phase_and_for_the_run(devices, capsys):
     flags = ["--devices", devices, "--steps=7200", "--lengths=completion=9", "--json"]
     assert main(["check", *TINY, *flags]) == 0

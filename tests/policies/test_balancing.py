@@ -96,6 +96,7 @@ def computed_pairs(tree, kernel):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_passes_are_full_and_attention_is_over_real_pairs(name):
     run = RUNS[name]
     shape, shards = chosen_shape(run), run.mesh[0] * run.mesh[1]

@@ -22,6 +22,7 @@ def several_chunks(monkeypatch):
 
 
 @pytest.mark.parametrize("mesh", [(1, 1, 1), pytest.param((1, 2, 2), marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_entropy_and_the_log_probs_at_given_ids_have_the_right_gradients(mesh):
     policy = support.make_policy(mesh, rows=12)
     (micro,) = policy.microbatches(PROMPTS, BATCH, BATCH.valid, separate_rows=True)

@@ -120,6 +120,7 @@ def direct_windowed_computation():
         pytest.param("cudnn", (1, 1, 1), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_windowed_layers_equal_the_direct_computation(kernel, mesh, monkeypatch):
     """The rows branch inside the prompts, after them, and inside the completions."""
     use_small_pieces(monkeypatch)
@@ -199,6 +200,7 @@ def test_attention_memory_is_not_quadratic_at_20000_tokens():
         pytest.param((1, 2, 2), 3, 8, True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_bfloat16_runs_and_stays_near_float32(mesh, rows, rank, chunked, monkeypatch):
     """XLA's CPU back end has bfloat16 kernels for only some matmul layouts, and fails on others."""
     if chunked:

@@ -33,6 +33,7 @@ def test_exact_credit_reaches_only_the_deciding_token_that_differs():
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.slow
 def test_all_arms_share_a_warm_start_and_only_other_seeds_share_grpos_runs(name):
     probe = find_probe(name)
     arms = {arm: arm_of(probe, {}, arm) for arm in BASELINES}

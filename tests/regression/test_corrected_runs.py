@@ -42,6 +42,7 @@ def test_the_archive_holds_no_path_of_a_machine():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_stored_run_goes_on_as_in_the_release_however_often_it_is_resumed(method):
     expected = json.loads(Path("expected.json").read_text())[method]
     assert all(row["grad_norm"] > 0 for row in expected)
@@ -85,6 +86,7 @@ def test_a_stored_sweeps_arm_gets_the_settings_that_it_recorded(method):
     assert all(now[key] == value for key, value in recorded.items() if key.startswith("method"))
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_gives_a_further_seed_the_settings_that_it_recorded():
     seed = 1 + max(json.loads(Path("sweep/sweep.json").read_text())["seeds"])
 

@@ -33,6 +33,7 @@ def test_the_archive_holds_no_path_of_a_machine():
 
 
 @pytest.mark.parametrize("name", stored_runs.RUNS)
+@pytest.mark.slow
 def test_a_stored_run_goes_on_as_it_did_in_the_release(name, capsys):
     expected = json.loads(Path("expected.json").read_text())[name]
 

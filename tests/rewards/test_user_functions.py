@@ -144,6 +144,7 @@ def reward(completions):
 
 @pytest.mark.parametrize("pool", [False, True])
 @pytest.mark.parametrize("in_package", [False, True])
+@pytest.mark.slow
 def test_namesakes_that_spawn_processes_each_score_by_their_own_code(tmp_path, in_package, pool):
     rewards = []
     for points in (1, 10):

@@ -45,6 +45,7 @@ def batch(*texts, gold="0.75"):
     return [Completion(Example("q", gold), text) for text in texts]
 
 
+@pytest.mark.slow
 def test_math_works_on_any_thread_and_never_hangs():
     others = set(multiprocessing.active_children())
     with RewardSet(["math"], timeout_seconds=2, workers=1) as reward_set:
@@ -66,6 +67,7 @@ def test_math_works_on_any_thread_and_never_hangs():
     assert set(multiprocessing.active_children()) == others
 
 
+@pytest.mark.slow
 def test_queueing_is_not_charged_and_failures_are_told_apart(tmp_path):
     (tmp_path / "pooled.py").write_text(POOLED)
     with RewardSet(
@@ -119,6 +121,7 @@ def wait_for_the_end_of(pid_file):
                 time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_workers_children_end_with_it(tmp_path):
     (tmp_path / "mine.py").write_text(WITH_CHILD)
     with RewardSet(
@@ -158,6 +161,7 @@ def test_an_unguarded_script_does_not_score_in_a_process_that_it_has_spawned(tmp
     assert run.stdout == "scoring\n" and "Put the script's work under" in run.stderr
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_runs_once_imports_little_and_exits_without_closing(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

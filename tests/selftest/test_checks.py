@@ -50,6 +50,7 @@ def loses_one_keys_gradient(q, k, v, tree, window, dtype):
         (loses_one_keys_gradient, [True, False]),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_attention_kernel_fails_even_at_the_tolerance_of_bfloat16(
     monkeypatch, kernel, values_and_gradients
 ):
@@ -80,6 +81,7 @@ def test_each_platform_compares_the_kernels_that_it_can_run(
                 attention.check_kernel(kernel)
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_in_the_chunked_head_fails_the_training_pass(monkeypatch):
     vocab, logits, chunk_sizes = 128, Decoder.logits, []
 

@@ -32,12 +32,12 @@ def gradient_of(learner, state, batch, prompts, useful=None):
 @pytest.mark.parametrize(
     ("mesh", "rows"),
     [
-        ((1, 1, 1), 1),
-        ((1, 1, 1), 2),
-        ((1, 1, 1), 3),
+        support.slow_unless(False, (1, 1, 1), 1),
+        support.slow_unless(False, (1, 1, 1), 2),
+        support.slow_unless(False, (1, 1, 1), 3),
         ((1, 1, 1), 8),
-        ((2, 1, 1), 3),
-        ((2, 2, 1), 1),
+        support.slow_unless(False, (2, 1, 1), 3),
+        support.slow_unless(False, (2, 2, 1), 1),
         ((1, 2, 2), 2),
     ],
 )
@@ -143,6 +143,7 @@ def test_an_on_policy_pass_returns_old_log_probs_and_leaves_the_batch_as_it_is()
     assert (result.old_logps[batch.loss_mask] < 0).all()
 
 
+@pytest.mark.slow
 def test_pruned_rows_are_not_computed():
     prompts, batch = support.make_batch(steps=64)
     found = {}

@@ -30,6 +30,7 @@ def compiled_pass(mesh=(1, 1, 1), **sizes):
     return arch, traced["accumulate"].lower().compile()
 
 
+@pytest.mark.slow
 def test_a_pass_holds_no_second_gradient():
     arch, program = compiled_pass(layers=24, hidden=256, intermediate=1024)
     use = program.memory_analysis()
