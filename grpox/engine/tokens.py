@@ -30,7 +30,6 @@ class TokenEngine:
         self._weights: SamplingWeights = {}
         self._version = 0
         self._is_paused = False
-        self._is_paused = False
         self.counts = Counts()
         self.release()
 

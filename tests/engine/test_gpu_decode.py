@@ -8,7 +8,7 @@ from tests import requirements
 from tests.pods import hlo
 from tests.pods.test_gpu_compiler import planned
 
-pytestmark = [pytest.mark.slow, pytest.mark.cuda_compiler, pytest.mark.xdist_group("decode")]
+pytestmark = [pytest.mark.slow, pytest.mark.cuda_compiler]
 LAYERS = 4
 
 

@@ -16,7 +16,6 @@ from tests.pods.plans import LORA_ON_8B, NEWER_FAMILIES, PAPER_STEP, QWEN3_4B, Q
 from tests.pods.test_absent_hardware import PAPERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda_compiler]
-on_one_worker = pytest.mark.xdist_group("rlrr")  # These tests share a compilation.
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -99,13 +98,11 @@ def rlrr(tmp_path_factory):
     return plan, *compiled_step(plan)
 
 
-@on_one_worker
 def test_the_estimate_holds_on_a_mesh(rlrr):
     plan, _, estimate, use = rlrr
     assert_estimate_is_near(plan, estimate, use)
 
 
-@on_one_worker
 def test_the_train_step_runs_cudnn_in_every_layer(rlrr):
     plan, programs, *_ = rlrr
     backward = [
