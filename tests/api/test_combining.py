@@ -14,6 +14,8 @@ from grpox.runtime.redaction import to_json_types
 from tests import support
 from tests.methods.support import close, transformed
 
+pytestmark = pytest.mark.slow
+
 
 def check(changes=None, **settings):
     return grpox.check(support.QUICK | (changes or {}), **settings)
@@ -88,7 +90,6 @@ def test_memory_is_planned_for_whole_groups_where_a_loss_needs_them():
 
 
 @pytest.mark.parametrize("method", ["ppo", "dpo"])
-@pytest.mark.slow
 def test_critics_and_whole_groups_lower_for_a_tpu(method):
     given = {"method": method, "data.max_prompt_tokens": 8, "model.attention": "xla"}
     lowered = grpox.check(given, devices="tpu-v5p:4")["lowered"]["tpu"]

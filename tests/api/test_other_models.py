@@ -14,6 +14,8 @@ from tests.models import examples
 from tests.requirements import ROOT
 from tests.test_docs import blocks
 
+pytestmark = pytest.mark.slow
+
 SEEN = []
 
 
@@ -63,7 +65,6 @@ def example_file(page, name, folder):
     return f"{folder}/mine.py:{name}"
 
 
-@pytest.mark.slow
 def test_a_teacher_alone_needs_no_reward_and_draws_the_policy_to_it(tmp_path, capsys):
     teacher = examples.write_checkpoint("olmo2", tmp_path / "teacher")["model.name"]
     settings = {"reward.functions": (), "data": [{"prompt": row["prompt"]} for row in support.ROWS]}
@@ -92,7 +93,6 @@ def test_a_task_s_own_verifier_only_measures_beside_a_teacher_unless_it_is_named
     ]
 
 
-@pytest.mark.slow
 def test_a_teacher_that_is_a_run_keeps_its_step_and_is_told_from_another(tmp_path):
     def distil(teacher, steps):
         support.train(
@@ -109,7 +109,6 @@ def test_a_teacher_that_is_a_run_keeps_its_step_and_is_told_from_another(tmp_pat
         distil("b", 3)
 
 
-@pytest.mark.slow
 def test_the_docs_distillation_loss_gets_the_teacher_s_likeliest_tokens(tmp_path, checkpoint):
     method = [example_file("teachers.md", "ForwardKl", tmp_path), Keep(need="TEACHER")]
     start = support.train(tmp_path / "start", {"seed": 1}, steps=0)
@@ -124,7 +123,6 @@ def test_the_docs_distillation_loss_gets_the_teacher_s_likeliest_tokens(tmp_path
     assert run.metrics[0]["forward_kl"] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.slow
 def test_the_docs_entropy_bonus_follows_its_rule_across_a_resume(tmp_path):
     method = {"name": example_file("own-method.md", "KeepExploring", tmp_path)}
     method["keep_exploring"] = {"target": 6.0}
@@ -166,7 +164,6 @@ def test_a_reference_may_follow_the_policy(tmp_path):
     ],
     ids=["fresh", "carried"],
 )
-@pytest.mark.slow
 def test_the_sampler_reports_its_likeliest_tokens(tmp_path, settings):
     start = support.train(tmp_path / "start", steps=0)
     run = support.train(tmp_path / "run", settings, method=["score_centering", Keep], steps=2)
@@ -180,7 +177,6 @@ def test_the_sampler_reports_its_likeliest_tokens(tmp_path, settings):
     assert all(row["grad_norm"] > 0 for row in run.metrics)
 
 
-@pytest.mark.slow
 def test_the_likeliest_tokens_of_episodes_lie_at_their_replies(tmp_path):
     games.train(tmp_path, {"sampler.top_k": 1}, method=["score_centering", Keep], steps=1)
     (batch,), mask = SEEN, SEEN[0].loss_mask
@@ -232,7 +228,6 @@ def test_mistakes_are_named(settings, message):
         grpox.check(support.QUICK, **settings)
 
 
-@pytest.mark.slow
 def test_a_plan_counts_the_teacher_s_weights(tmp_path, capsys):
     from tests.pods.plans import QWEN3_8B, write_model
 

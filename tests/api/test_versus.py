@@ -8,6 +8,8 @@ from grpox.analysis.win_rates import win_rates
 from grpox.cli.main import main
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 NAN = float("nan")
 
 
@@ -31,7 +33,6 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.slow
 def test_rates_are_those_of_two_evaluations(run):
     data = str(run.parent / "rows.jsonl")
     ours, theirs = (

@@ -25,6 +25,8 @@ from tests.episodes import games
 from tests.requirements import ROOT
 from tests.test_docs import blocks
 
+pytestmark = pytest.mark.slow
+
 SEEN, COUNT = [], itertools.count()
 
 
@@ -48,7 +50,6 @@ def stretches(batch, cell):
     return [(observed, decode(ids, skip_special_tokens=True)) for observed, ids in own]
 
 
-@pytest.mark.slow
 def test_only_replies_are_trained_on_and_they_keep_their_ids_and_cache(tmp_path):
     run, batches = watched(tmp_path)
     for batch in batches:
@@ -71,11 +72,10 @@ def test_only_replies_are_trained_on_and_they_keep_their_ids_and_cache(tmp_path)
 def _text_methods():
     other = {Need.FLOW, Need.EXACT_KL, Need.EXPECTED_REWARDS}
     names = [name for name in RECIPES if not resolve(name).needs() & other]
-    return [support.slow_unless(name in ("grpo", "dapo", "spo"), name) for name in names]
+    return list(names)
 
 
 @pytest.mark.parametrize("method", _text_methods())
-@pytest.mark.slow
 def test_every_token_method_trains_on_episodes(method, tmp_path, monkeypatch):
     from grpox.training.learner import Learner
 
@@ -102,7 +102,6 @@ def test_every_token_method_trains_on_episodes(method, tmp_path, monkeypatch):
         assert all(f"<{turn}>".startswith(text) for turn, text in enumerate(observations, 1))
 
 
-@pytest.mark.slow
 def test_a_resume_is_exact_after_a_warm_start_on_scripted_episodes(tmp_path):
     own = {
         "warm_start": {"steps": 2, "rows": 4},
@@ -155,7 +154,6 @@ def flaky(failure, every):
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-@pytest.mark.slow
 def test_a_crash_or_a_hang_is_retried_and_changes_nothing(hangs, tmp_path):
     release = threading.Event()
     kind, made, closed = flaky(release.wait if hangs else lambda: 1 / 0, 9)
@@ -226,7 +224,6 @@ def test_a_stop_string_that_began_in_the_observation_ends_no_reply(tmp_path):
     assert np.mean([len(row["completion"][1]["content"]) for row in logged]) > 3
 
 
-@pytest.mark.slow
 def test_one_broken_row_stops_no_run(tmp_path):
     own = broken(step=lambda self, reply: ("", len(reply) % 2 + 1 / (self.answer != "20"), True))
     own["environment.name"].reset = lambda self, answer: setattr(self, "answer", answer)
@@ -269,7 +266,6 @@ def test_demonstrations_in_messages_keep_their_calls():
     assert read_calls(first) == [("add", {"a": 1})] and second == "It is 2."
 
 
-@pytest.mark.slow
 def test_the_docs_example_trains(tmp_path):
     (source,) = blocks(ROOT / "docs/environments.md", "python")
     (tmp_path / "guess.py").write_text(source)

@@ -18,16 +18,12 @@ GAP = "sampling/sampling_logp_difference/max"
 PLAIN_DESCENT = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1}
 
 
-def families(*quick):
-    return [support.slow_unless(name in quick, name) for name in examples.DISTINCT]
-
-
 def test_every_family_has_an_example():
     with_own_tests = {"idefics3"}  # It reads images, and its decoder is another family's.
     assert {family.model_type for family in FAMILIES} - examples.CONFIGS.keys() == with_own_tests
 
 
-@pytest.mark.parametrize("name", families("qwen3_5"))
+@pytest.mark.parametrize("name", examples.DISTINCT)
 @pytest.mark.slow
 def test_branches_agree_with_the_trainer_whose_packed_rows_do_not_see_each_other(name):
     """The rows share beginnings of many lengths, and each was sampled on its own."""
@@ -46,7 +42,8 @@ def test_branches_agree_with_the_trainer_whose_packed_rows_do_not_see_each_other
         np.testing.assert_allclose(result.logps, logps[len(request.prefix) :], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", families("qwen3_moe"))
+# A recurrent state, a window, experts and learned positions. The test above covers every family.
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "qwen3_moe", "gpt2"])
 @pytest.mark.slow
 def test_episodes_agree_with_the_trainer_on_any_mesh_and_resume_exactly(name, tmp_path):
     settings = examples.write_checkpoint(name, tmp_path / "model") | PLAIN_DESCENT

@@ -16,6 +16,8 @@ from grpox.rewards.reward_set import RewardSet
 from grpox.runs.run_folder import RunFolder
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("bradley_terry", "advantage_model", "ranker")
 PAIRS = [
     {"prompt": row["prompt"], "chosen": row["answer"], "rejected": "xy"} for row in support.ROWS
@@ -37,7 +39,6 @@ def logged_scores(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow
 def test_a_fit_learns_and_its_folder_scores_as_it_did(kind):
     run = support.scorer(kind)
     # A new head says 0: log 2 for a pair, and 2 softplus(-2.5) more with the bound.
@@ -68,7 +69,6 @@ def test_margins_and_weights_come_from_columns(tmp_path):
     assert run.metrics[0]["loss"] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.slow
 def test_a_resumed_fit_is_exact_and_another_mesh_agrees(tmp_path):
     whole = support.scorer("ranker")
     support.fit(tmp_path / "parts", "ranker", steps=2)
@@ -86,7 +86,6 @@ def test_a_resumed_fit_is_exact_and_another_mesh_agrees(tmp_path):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("setting", [{"model.lora_rank": 2}, {"scorer.freeze": True}])
 def test_a_frozen_checkpoint_is_named_and_not_copied(setting, tmp_path):
     base = support.save_checkpoint(tmp_path / "base")
@@ -124,7 +123,6 @@ class Expected(grpox.Transform):
         return batch, state, {"e": expected.mean(), "spread": expected.std(-1).max()}
 
 
-@pytest.mark.slow
 def test_an_advantage_model_gives_its_weighted_expectation_to_the_method(tmp_path):
     folder = support.scorer("advantage_model").workdir
     method = Recipe(name="spy", parts=(Expected(),))
@@ -155,7 +153,6 @@ def test_a_resume_follows_a_moved_scorer_and_notices_changed_weights(tmp_path):
         RewardSet([moved])
 
 
-@pytest.mark.slow
 def test_dpo_trains_on_a_file_s_pairs_without_a_reward(tmp_path):
     run = support.train(tmp_path / "dpo", data=PAIRS, reward=(), method="dpo", steps=4)
     assert run.metrics[0]["loss"] == pytest.approx(np.log(2), abs=1e-5)
@@ -166,7 +163,6 @@ def test_dpo_trains_on_a_file_s_pairs_without_a_reward(tmp_path):
     assert "embed" in stored(fitted.workdir)
 
 
-@pytest.mark.slow
 def test_the_commands(tmp_path, capsys):
     file, folder = tmp_path / "lists.jsonl", tmp_path / "fit"
     file.write_text("".join(json.dumps(row) + "\n" for row in support.PREFERENCES))
@@ -233,7 +229,6 @@ def test_training_refuses(tmp_path, capsys):
             grpox.check(support.QUICK, **settings)
 
 
-@pytest.mark.slow
 def test_a_sweep_takes_a_scorer(tmp_path):
     base = support.QUICK | {"reward": support.scorer("ranker").workdir, "steps": 1}
     base["eval"] = {"data": support.ROWS[:4], "samples": 4}
