@@ -71,8 +71,7 @@ def test_only_replies_are_trained_on_and_they_keep_their_ids_and_cache(tmp_path)
 
 def _text_methods():
     other = {Need.FLOW, Need.EXACT_KL, Need.EXPECTED_REWARDS}
-    names = [name for name in RECIPES if not resolve(name).needs() & other]
-    return list(names)
+    return [name for name in RECIPES if not resolve(name).needs() & other]
 
 
 @pytest.mark.parametrize("method", _text_methods())
