@@ -84,7 +84,8 @@ def probe(
     workers = count_workers(workers, [vars(job) for job in jobs], is_small, progress.warn)
     folder.claim()
 
-    outcomes: dict[str, list[Any]] = {arm: [] for arm in (*BASELINES, METHOD)}  # Probe by probe.
+    # For each arm, its outcomes in the order of the probes.
+    outcomes: dict[str, list[Any]] = {arm: [] for arm in (*BASELINES, METHOD)}
     for job, outcome in zip(jobs, finish_jobs(jobs, folder, workers, progress), strict=True):
         outcomes[job.arm].append(outcome)
     sections = []

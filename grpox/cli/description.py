@@ -37,7 +37,8 @@ def _lines(description: Entry) -> Iterator[tuple[str, str]]:
     yield "Method", description["method"]
     for part, settings in description["method_settings"].items():
         if settings:
-            yield "", f"{part}: {', '.join(f'{key}={value}' for key, value in settings.items())}"
+            listed = ", ".join(f"{key}={value}" for key, value in settings.items())
+            yield "", f"{part}: {listed}"
     yield "Duration", _duration(description["duration"])
     yield "Model", _model(model)
     yield "Parameters", _parameters(model)

@@ -71,7 +71,7 @@ def merge(*trees: Tree) -> Tree:
 
 
 def overridden(base: Tree, changes: Tree) -> Tree:
-    """`merge`, for settings that a user gives on top of others. New `steps` replace `epochs`."""
+    """`base` with a user's `changes` on top. If those set `steps`, its `epochs` are dropped."""
     if "steps" in changes:
         base = {key: value for key, value in base.items() if key != "epochs"}
     return merge(base, changes)

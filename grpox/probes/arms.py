@@ -122,6 +122,6 @@ def _warm_start(settings: Tree) -> Preparation | None:
     # A run cannot be built without its rewards and its evaluation, but neither changes the fit.
     rewards = [r for r in config.reward.functions if as_reward(r).function != SCORER]
     unused = {"steps": 0, "reward": {"functions": rewards}, "batch": settings.get("batch", {})}
-    # The mesh does not change it either, but a large model may fit in no other.
+    # The mesh is not part of the key, but a large model may need it to fit in memory.
     mesh = checked["mesh"] | {"sampler": 0}
     return Preparation(fit | unused | {"mesh": mesh}, key)

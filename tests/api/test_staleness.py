@@ -108,11 +108,11 @@ def test_the_next_batch_is_sampled_while_environments_wait(tmp_path):
 @pytest.mark.parametrize(
     "changes",
     [
-        support.slow_unless(True, STALE),
-        support.slow_unless(False, {"sampler.staleness": 2, "method": "dapo"}),
-        support.slow_unless(False, PARTIAL),
-        support.slow_unless(False, PARTIAL | {"sampler.staleness": 2, "method": "scalerl"}),
-        support.slow_unless(False, EPISODES | STALE),
+        STALE,
+        {"sampler.staleness": 2, "method": "dapo"},
+        PARTIAL,
+        PARTIAL | {"sampler.staleness": 2, "method": "scalerl"},
+        EPISODES | STALE,
     ],
     ids=["stale", "collector", "partial", "scalerl", "episodes"],
 )

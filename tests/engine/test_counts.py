@@ -20,10 +20,10 @@ LONG_TAIL_LLAMA = {"hidden": 256, "intermediate": 1024, "layers": 4, "heads": 4,
 # The tokens that one shard's cache may hold: about what a device has room for, and less.
 CAPACITIES = [
     ("1.5B on one GPU", 1_600_000),
-    support.slow_unless(False, "8B on 8 GPUs", 1_500_000),
-    support.slow_unless(False, "8B on 256 TPUs", 2_300_000),
-    support.slow_unless(False, "8B with 20,000 tokens", 300_000),
-    support.slow_unless(False, "LoRA on 8B", 370_000),
+    ("8B on 8 GPUs", 1_500_000),
+    ("8B on 256 TPUs", 2_300_000),
+    ("8B with 20,000 tokens", 300_000),
+    ("LoRA on 8B", 370_000),
     ("long tail", 70_000),
     ("long tail", 8192),
 ]

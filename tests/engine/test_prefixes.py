@@ -109,9 +109,9 @@ def test_a_group_s_prompt_is_prefilled_once(family):
     ("family", "mesh", "sizes"),
     [
         ("plain", (1, 1, 1), CRAMPED),
-        support.slow_unless(False, "qwen3_5", (1, 1, 1), CRAMPED),
-        support.slow_unless(False, "plain", (1, 2, 2), CRAMPED),
-        support.slow_unless(False, "windowed", (2, 1, 2), CRAMPED),
+        ("qwen3_5", (1, 1, 1), CRAMPED),
+        ("plain", (1, 2, 2), CRAMPED),
+        ("windowed", (2, 1, 2), CRAMPED),
     ],
 )
 @pytest.mark.slow

@@ -97,8 +97,10 @@ def test_the_code_s_advantage_has_the_batch_s_spread_and_is_clamped():
 @pytest.mark.parametrize(
     ("steps", "level", "spread"),
     [
-        support.slow_unless(case[0] == 1000, *case)
-        for case in zip((10, 40, 1000) * 2, (0.7, 0.7, 0.7, 0, 0, 0), SPREADS, strict=True)
+        support.slow_unless(steps == 1000, steps, level, spread)
+        for steps, level, spread in zip(
+            (10, 40, 1000) * 2, (0.7, 0.7, 0.7, 0, 0, 0), SPREADS, strict=True
+        )
     ],
 )
 def test_the_sampler_reproduces_the_exact_gaussian_case(steps, level, spread):
